@@ -1,0 +1,99 @@
+"""Settings from a recipe and `key=value` overrides."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from memeray.config.settings import Section, Settings
+from memeray.errors import UserError
+
+_SHIPPED = resources.files("memeray.recipes")
+
+
+def recipe_names() -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in _SHIPPED.iterdir() if file.name.endswith(".yaml"))
+
+
+def fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, under its dotted key."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def load_settings(recipe: str | None = None, data: str | None = None, overrides: Sequence[str] = ()) -> Settings:
+    given = dict(map(_parse_override, overrides))
+    if data is not None:
+        given["data.source"] = data
+    default_recipe = "demo" if given.get("data.source") in (None, "demo") else "paper"
+    values = _read_recipe(recipe or default_recipe) | given
+
+    known = [key for key, _ in fields()]
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            raise UserError(f"There is no setting {key}. The nearest is {_nearest(key, known)}.")
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Settings.model_validate(nested)
+    except ValidationError as error:
+        raise UserError(" ".join(map(_describe, error.errors()))) from None
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    return difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    if not problem["loc"]:
+        return str(problem["ctx"]["error"])
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    return f"{key} cannot be {problem['input']!r}. {problem['msg']}."
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"Cannot read the argument {override!r}. Settings are written key=value, as in seed=1.")
+    if text in ("", "null"):
+        return key, None
+    if text.startswith("[") and text.endswith("]"):
+        return key, [item.strip() for item in text[1:-1].split(",")]
+    # Left as text for pydantic: YAML would turn a folder named 007 or no into a number or a boolean.
+    return key, text
+
+
+def _read_recipe(recipe: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The recipe's values by dotted key, over those of the recipe that it extends."""
+    if recipe in recipe_names():
+        return _flatten(yaml.safe_load(_SHIPPED.joinpath(f"{recipe}.yaml").read_bytes()))
+    folder = children[-1].parent if children else Path()
+    path = (folder / Path(recipe).expanduser()).resolve()
+    if not path.is_file():
+        raise UserError(f"The recipe {recipe} is neither a YAML file nor one of {', '.join(recipe_names())}.")
+    if path in children:
+        raise UserError(f"{path} extends itself. Make it extend one of {', '.join(recipe_names())}.")
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict) or "extends" not in content:
+        raise UserError(f"{path} needs a line such as `extends: paper`, naming the recipe that it changes.")
+    return _read_recipe(str(content.pop("extends")), (*children, path)) | _flatten(content)
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat

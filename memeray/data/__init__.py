@@ -1,0 +1,1 @@
+"""Dataset readers, the row schema and the one preprocessing. Nothing here imports torch."""

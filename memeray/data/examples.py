@@ -1,0 +1,76 @@
+"""Prepared model inputs in the store, readable in any order.
+
+Each row is a safetensors document, laid end to end with the others of its shard. An index gives its byte range.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from memeray.data.preprocessing import Example
+from memeray.data.shards import positions
+from memeray.store.location import Location
+
+Feed = Callable[[Sequence[np.ndarray]], Iterable[list[Example]]]
+"""Takes batches of row numbers, and gives their examples in the same order."""
+
+
+def write_examples(folder: Location, name: str, examples: Iterable[Example]) -> pd.DataFrame:
+    """Returns the index of what it wrote, one row an example."""
+    entries, offset = [], 0
+    with (folder / name).create() as file:
+        for example in examples:
+            document = safetensors.numpy.save({key: np.ascontiguousarray(value) for key, value in example.items()})
+            file.write(document)
+            maskable = int(np.sum(example.get("maskable", 0)))
+            entries.append({"file": name, "offset": offset, "size": len(document), "maskable": maskable})
+            offset += len(document)
+    return pd.DataFrame(entries)
+
+
+def read_documents(folder: Location, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
+    documents = []
+    with ExitStack() as stack:
+        files = {}
+        for name, offset, size in ranges:
+            if name not in files:
+                files[name] = stack.enter_context((folder / name).open())
+            documents.append(files[name].read_at(size, offset))
+            if len(documents[-1]) < size:
+                raise OSError(f"{folder / name} is cut short. Remove {folder.parent} to have it made again.")
+    return documents
+
+
+def parse_documents(documents: Iterable[bytes]) -> list[Example]:
+    return [safetensors.numpy.load(document) for document in documents]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Row number `i` is the `i`-th row of `index`. It is a `Feed` that reads in the calling process."""
+
+    folder: Location
+    index: pd.DataFrame
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, folder: Location) -> "Examples":
+        index = (folder / "index.parquet").read_table().to_pandas()
+        return cls(folder, index.iloc[positions(rows, index)].reset_index(drop=True))
+
+    def subset(self, numbers: np.ndarray) -> "Examples":
+        return Examples(self.folder, self.index.iloc[numbers].reset_index(drop=True))
+
+    def ranges(self, numbers: np.ndarray) -> Iterator[tuple[str, int, int]]:
+        return self.index.iloc[numbers][["file", "offset", "size"]].itertuples(index=False, name=None)
+
+    def __call__(self, batches: Sequence[np.ndarray]) -> Iterator[list[Example]]:
+        for numbers in batches:
+            yield parse_documents(read_documents(self.folder, self.ranges(numbers)))
+
+
+def in_batches(numbers: np.ndarray, size: int) -> list[np.ndarray]:
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]

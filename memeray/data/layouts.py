@@ -1,0 +1,183 @@
+"""The released layouts of Hateful Memes, HarMeme and MMHS150K."""
+
+import html
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ijson
+
+from memeray.data.files import Files, inside
+from memeray.data.rows import Record
+from memeray.errors import RowError, UserError
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    classes: tuple[str, str]
+    """The harmless class, then the harmful one."""
+    split_files: dict[str, str]
+    """Each split's file. Of several validation or test splits, the first usable one takes the role."""
+    read: Callable[[Files, dict[str, str]], Iterator[Record]]
+
+    def splits_in(self, files: Files) -> dict[str, str]:
+        return {split: name for split, name in self.split_files.items() if files.stamp(name)}
+
+
+def text_field(entry: Entry, name: str) -> str:
+    value = entry.get(name)
+    if value is None:
+        return ""
+    if isinstance(value, dict | list | bool):
+        raise RowError(f"`{name}` is not text")
+    # A post cut in the middle of an emoji leaves half a surrogate pair, which UTF-8 cannot store.
+    return str(value).encode(errors="replace").decode()
+
+
+def parse_entry(content: bytes) -> Entry:
+    try:
+        entry = json.loads(content)
+    except UnicodeDecodeError:
+        raise RowError("the text is not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise RowError(f"not valid JSON ({error.msg})") from None
+    if not isinstance(entry, dict):
+        raise RowError("not a JSON object")
+    return entry
+
+
+def _required(entry: Entry, name: str) -> str:
+    if not (value := text_field(entry, name).strip()):
+        raise RowError(f"`{name}` is missing")
+    return value
+
+
+def _lines(files: Files, name: str) -> Iterator[tuple[str, bytes]]:
+    with files.open(name) as file:
+        for number, line in enumerate(file, start=1):
+            if line.strip():
+                yield f"{name}, line {number}", line
+
+
+def _json_lines(convert: Callable[[Entry], Entry]) -> Callable[[Files, dict[str, str]], Iterator[Record]]:
+    def read(files: Files, splits: dict[str, str]) -> Iterator[Record]:
+        for split, name in splits.items():
+            for origin, line in _lines(files, name):
+                row_id = ""
+                try:
+                    entry = parse_entry(line)
+                    row_id = _required(entry, "id")
+                    if "text" not in entry:
+                        raise RowError("`text` is missing")
+                    yield Record(split, row_id, origin, **convert(entry))
+                except RowError as error:
+                    yield Record(split, row_id, origin, error=str(error))
+
+    return read
+
+
+def _hateful_memes(entry: Entry) -> Entry:
+    label = entry.get("label")
+    if label not in (None, "", 0, 1, "0", "1"):
+        raise RowError(f"the label {label!r} is neither 0 nor 1")
+    return {
+        "label": None if label in (None, "") else int(label),
+        "caption": text_field(entry, "text"),
+        "image_file": inside(_required(entry, "img")),
+    }
+
+
+_HARMEME_LABELS = {"not harmful": 0, "somewhat harmful": 1, "very harmful": 1}
+
+
+def _harmeme(entry: Entry) -> Entry:
+    labels = entry.get("labels")
+    harm = labels[0] if labels and isinstance(labels, list) else labels
+    label = _HARMEME_LABELS.get(str(harm).strip().lower())
+    if label is None and harm not in (None, "", []):
+        raise RowError(f"the label {harm!r} is none of {', '.join(map(repr, _HARMEME_LABELS))}")
+    return {
+        "label": label,
+        "caption": text_field(entry, "text"),
+        "image_file": inside(f"images/{_required(entry, 'image')}"),
+    }
+
+
+_MMHS_ANNOTATIONS = "MMHS150K_GT.json"
+_SHORT_LINK = re.compile(r"https?://t\.co/\w*")
+
+
+def _mmhs_label(votes: object) -> int | None:
+    if votes in (None, []):
+        return None
+    if not isinstance(votes, list) or any(vote not in range(6) for vote in votes):
+        raise RowError(f"the votes {votes!r} are not a list of numbers from 0 to 5")
+    # The authors' "two of three say not hate", for any number of votes.
+    return int(2 * votes.count(0) <= len(votes))
+
+
+def _mmhs_record(split: str, tweet_id: str, tweet: object) -> Record:
+    origin = f"{_MMHS_ANNOTATIONS}, entry {tweet_id}"
+    try:
+        if not isinstance(tweet, dict):
+            raise RowError("not a JSON object")
+        return Record(
+            split,
+            tweet_id,
+            origin,
+            label=_mmhs_label(tweet.get("labels")),
+            caption=html.unescape(_SHORT_LINK.sub("", text_field(tweet, "tweet_text"))).strip(),
+            image_file=inside(f"img_resized/{tweet_id}.jpg"),
+            ocr_file=inside(f"img_txt/{tweet_id}.json"),
+        )
+    except RowError as error:
+        return Record(split, tweet_id, origin, error=str(error))
+
+
+def _read_mmhs(files: Files, splits: dict[str, str]) -> Iterator[Record]:
+    if not files.stamp(_MMHS_ANNOTATIONS):
+        raise UserError(f"{files} has MMHS150K's splits but no {_MMHS_ANNOTATIONS}. Put it beside `splits`.")
+    awaited: dict[str, list[tuple[str, str]]] = {}
+    for split, name in splits.items():
+        for origin, line in _lines(files, name):
+            awaited.setdefault(line.decode("utf-8-sig", errors="replace").strip(), []).append((split, origin))
+    try:
+        with files.open(_MMHS_ANNOTATIONS) as file:
+            for tweet_id, tweet in ijson.kvitems(file, ""):
+                for split, _ in awaited.pop(tweet_id, []):
+                    yield _mmhs_record(split, tweet_id, tweet)
+    except ijson.JSONError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{files}/{_MMHS_ANNOTATIONS} is not whole UTF-8 JSON ({cause}). Unpack it again.") from None
+    for tweet_id, places in awaited.items():
+        for split, origin in places:
+            yield Record(split, tweet_id, origin, error=f"the id is not in {_MMHS_ANNOTATIONS}")
+
+
+_HATEFUL_MEMES_SPLITS = ("train", "dev", "dev_seen", "dev_unseen", "test", "test_seen", "test_unseen")
+
+LAYOUTS = (
+    Layout(
+        "Hateful Memes",
+        ("not hateful", "hateful"),
+        {split: f"{split}.jsonl" for split in _HATEFUL_MEMES_SPLITS},
+        _json_lines(_hateful_memes),
+    ),
+    Layout(
+        "HarMeme",
+        ("not harmful", "harmful"),
+        {split: f"annotations/{split}.jsonl" for split in ("train", "val", "test")},
+        _json_lines(_harmeme),
+    ),
+    Layout(
+        "MMHS150K",
+        ("not hate", "hate"),
+        {split: f"splits/{split}_ids.txt" for split in ("train", "val", "test")},
+        _read_mmhs,
+    ),
+)

@@ -1,0 +1,40 @@
+"""Picture files to the pixels that a person sees."""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from memeray.errors import RowError
+
+MAX_PIXELS = 80_000_000
+# Pillow's other readers include ones that start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_TOO_LARGE = f"the picture has more than the limit of {MAX_PIXELS:,} pixels"
+
+
+def decode_picture(content: bytes) -> Image.Image:
+    """Upright RGB, whatever the file's format, mode or extension."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+            if picture.width * picture.height > MAX_PIXELS:
+                raise RowError(_TOO_LARGE)
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _to_rgb(picture)
+    except Image.DecompressionBombError:
+        raise RowError(_TOO_LARGE) from None
+    except Image.UnidentifiedImageError:
+        raise RowError(f"the file is not a picture in one of {', '.join(_FORMATS)}") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise RowError(f"the picture is damaged ({error})") from None
+
+
+def _to_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I;16"):
+        # `convert` clips 16-bit grey at 255, which turns nearly everything white.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")

@@ -1,0 +1,45 @@
+"""Which rows fit weights, which choose between models, and which choose nothing."""
+
+import pandas as pd
+
+from memeray.errors import UserError
+
+TRAIN, VAL, HELD_OUT = "train", "val", "held_out"
+
+_VALIDATION_SPLITS = ("val", "dev", "dev_seen", "dev_unseen")
+_TEST_SPLITS = ("test", "test_seen", "test_unseen")
+
+
+def validation_split(index: pd.DataFrame) -> str | None:
+    return _first_labelled(index, _VALIDATION_SPLITS)
+
+
+def _first_labelled(index: pd.DataFrame, splits: tuple[str, ...]) -> str | None:
+    labelled = set(index.loc[index["label"].notna(), "split"])
+    return next((split for split in splits if split in labelled), None)
+
+
+def assign_roles(index: pd.DataFrame, holdout: float) -> pd.DataFrame:
+    """The labelled rows that have a role, with a `role` column."""
+    rows = index[index["label"].notna()].astype({"label": "int64"})
+    test_split = _first_labelled(rows, _TEST_SPLITS)
+    role = rows["split"].map({"train": TRAIN, validation_split(rows): VAL, test_split: HELD_OUT})
+    if test_split is None:
+        kept_back = _held_out_fingerprints(rows[role == TRAIN], rows[role == VAL], holdout)
+        role = role.mask((role == TRAIN) & rows["fingerprint"].isin(kept_back), HELD_OUT)
+    return rows.assign(role=role).dropna(subset="role").reset_index(drop=True)
+
+
+def _held_out_fingerprints(train: pd.DataFrame, val: pd.DataFrame, share: float) -> pd.Series:
+    """The lowest fingerprints of each class: a fixed, stratified draw that keeps copies together."""
+    candidates = train[~train["fingerprint"].isin(val["fingerprint"])]
+    memes = candidates.sort_values(["fingerprint", "label"]).drop_duplicates("fingerprint")
+    by_class = memes.groupby("label")
+    return memes.loc[by_class.cumcount() < (share * by_class["label"].transform("size")).round(), "fingerprint"]
+
+
+def require_every_class(rows: pd.DataFrame, role: str, classes: tuple[str, ...]) -> None:
+    present = set(rows.loc[rows["role"] == role, "label"])
+    if missing := [repr(name) for label, name in enumerate(classes) if label not in present]:
+        split = "training" if role == TRAIN else "validation"
+        raise UserError(f"The data has no {split} row labelled {' or '.join(missing)}. Add some to its {split} split.")

@@ -1,0 +1,14 @@
+"""The errors that memeray raises on purpose."""
+
+
+class UserError(Exception):
+    """A mistake in the input or the settings. The message names the thing, the cause and the way out."""
+
+
+class RowError(UserError):
+    """One row cannot be read. The rest of the data may be fine."""
+
+
+def check_format(found: int, supported: int, what: object) -> None:
+    if found > supported:
+        raise UserError(f"{what} has format version {found}; this memeray reads up to {supported}. Upgrade memeray.")

@@ -1,0 +1,38 @@
+"""A saved student: a folder that needs no other model, no store and no network."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from memeray.errors import UserError, check_format
+from memeray.inference.calibration import Calibration
+from memeray.models.encoders import Encoder
+from memeray.store.location import Location
+
+FORMAT = 1
+
+DESCRIPTION = "memeray.json"
+BACKBONE = "backbone"
+"""In its own library's layout, with its tokenizer."""
+HEAD = "head.safetensors"
+SEEN = "seen.parquet"
+"""`fingerprint` and `role` of the rows that the model was trained, selected or calibrated on."""
+
+
+@dataclass(frozen=True)
+class Description:
+    encoder: Encoder
+    head: dict[str, Any]
+    classes: tuple[str, ...]
+    calibration: Calibration
+
+    def write(self, folder: Location) -> None:
+        (folder / DESCRIPTION).write_json({"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Location) -> "Description":
+        if not (folder / DESCRIPTION).is_file():
+            raise UserError(f"{folder} is not a memeray model: it has no {DESCRIPTION}. Pass what `student` printed.")
+        stored = (folder / DESCRIPTION).read_json()
+        check_format(stored["format"], FORMAT, folder)
+        calibration = Calibration(**stored["calibration"])
+        return cls(Encoder(**stored["encoder"]), stored["head"], tuple(stored["classes"]), calibration)

@@ -1,0 +1,1 @@
+"""The students, the teacher and BitFit."""

@@ -1,0 +1,76 @@
+"""Self-attention over sequences that lie end to end, with no padding between them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Packing:
+    """Where each sequence of a batch lies among its tokens. Equal lengths are best given side by side."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.runs = [(len(list(equal)), length) for length, equal in itertools.groupby(lengths)]
+        self.run_tokens = [count * length for count, length in self.runs]
+        is_token = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        self.padded_places = is_token.flatten().nonzero()[:, 0].to(device)
+        self.is_token = is_token.to(device)
+
+
+def attend(qkv: Tensor, packing: Packing) -> Tensor:
+    """[tokens, 3, heads, head width] to [tokens, heads, head width]."""
+    # A GPU wants few large kernels. On a CPU, SDPA's bf16 kernel is several times slower than two products.
+    return attend_padded(qkv, packing) if qkv.is_cuda else _AttendByLength.apply(qkv, packing)
+
+
+def attend_padded(qkv: Tensor, packing: Packing) -> Tensor:
+    batch, longest = packing.is_token.shape
+    padded = qkv.new_zeros(batch * longest, *qkv.shape[1:]).index_copy(0, packing.padded_places, qkv)
+    query, key, value = padded.unflatten(0, (batch, longest)).permute(2, 0, 3, 1, 4)
+    context = F.scaled_dot_product_attention(query, key, value, attn_mask=packing.is_token[:, None, None])
+    return context.transpose(1, 2).flatten(0, 1).index_select(0, packing.padded_places)
+
+
+def _by_run(tokens: Tensor, packing: Packing) -> list[Tensor]:
+    """Views of [tokens, ..., heads, head width] as [..., sequences, heads, length, head width], one for each run."""
+    parts = tokens.split(packing.run_tokens)
+    return [
+        part.unflatten(0, run).movedim((0, 1), (-4, -2)) for part, run in zip(parts, packing.runs, strict=True)
+    ]
+
+
+class _AttendByLength(torch.autograd.Function):
+    """Attention within each run of equal lengths, which needs no mask and stays in the CPU's cache.
+
+    The backward pass is written out so that each run's gradient lands in place, with no copies to join them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, packing: Packing) -> Tensor:
+        context = torch.empty_like(qkv[:, 0], memory_format=torch.contiguous_format)
+        scale = qkv.shape[-1] ** -0.5
+        weights = []
+        for (query, key, value), out in zip(_by_run(qkv, packing), _by_run(context, packing), strict=True):
+            weight = ((query * scale) @ key.mT).softmax(-1)
+            out.copy_(weight @ value)
+            if ctx.needs_input_grad[0]:
+                weights.append(weight)
+        ctx.packing = packing
+        ctx.save_for_backward(qkv, *weights)
+        return context
+
+    @staticmethod
+    def backward(ctx: Any, context_grad: Tensor) -> tuple[Tensor, None]:
+        qkv, *weights = ctx.saved_tensors
+        qkv_grad = torch.empty_like(qkv)
+        scale = qkv.shape[-1] ** -0.5
+        views = (_by_run(tensor, ctx.packing) for tensor in (qkv, qkv_grad, context_grad))
+        for (query, key, value), out, grad, weight in zip(*views, weights, strict=True):
+            score_grad = torch._softmax_backward_data(grad @ value.mT, weight, -1, weight.dtype)
+            torch.mul(score_grad @ key, scale, out=out[0])
+            torch.mul(score_grad.mT @ query, scale, out=out[1])
+            out[2].copy_(weight.mT @ grad)
+        return qkv_grad, None

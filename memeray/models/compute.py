@@ -1,0 +1,55 @@
+"""The device and the precision that a process computes with."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from memeray.config.settings import Precision
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def find(cls, precision: Precision, device: torch.device | None = None) -> "Compute":
+        device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(device))
+        return cls(device, torch.bfloat16 if bf16 else torch.float32)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def place(self, model: Module) -> Module:
+        """Move `model` to the device. Frozen matrices are rounded once here, where autocast would at every step."""
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                is_matrix = name == "in_proj_weight" or (name == "weight" and isinstance(module, nn.Linear | nn.Conv2d))
+                dtype = self.dtype if is_matrix and not parameter.requires_grad else parameter.dtype
+                # Copying even the rest lets go of the memory-mapped checkpoint.
+                parameter.data = parameter.data.to(self.device, dtype, copy=True)
+        return model.to(self.device)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """Without instructions for it bf16 is emulated, and slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large block to the kernel, so that every step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

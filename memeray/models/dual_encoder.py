@@ -1,0 +1,82 @@
+"""An open_clip model as a backbone: a picture tower and a text tower, whose embeddings the head fuses."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+from torch import Tensor, nn
+
+from memeray.data.preprocessing import Example, read_config
+from memeray.models.backbone import Backbone, stack, to_array
+from memeray.models.heads import side_by_side
+from memeray.models.hub import OPEN_CLIP
+from memeray.models.linear import linear
+from memeray.models.towers import image_tower, text_tower
+
+
+def _load_clip(folder: Path) -> Any:
+    # The folder's own configuration names the activation: OpenAI's weights give wrong embeddings without QuickGELU.
+    return open_clip.create_model(f"local-dir:{folder}", require_pretrained=True).eval()
+
+
+class DualEncoder(Backbone):
+    """With `top_blocks`, `precompute` runs all but that many blocks of each tower; with 0, it gives embeddings."""
+
+    def __init__(self, folder: Path, top_blocks: int | None) -> None:
+        super().__init__(folder)
+        self.clip = _load_clip(folder)
+        self.top_blocks = top_blocks
+        self.width = 2 * read_config(folder, OPEN_CLIP.config)["model_cfg"]["embed_dim"]
+        for module in self.clip.modules():
+            if type(module) is nn.Linear:
+                module.forward = partial(_forward_linear, module)  # type: ignore[method-assign]
+
+    def precompute(self, examples: list[Example]) -> list[Example]:
+        if self.top_blocks is None:
+            return examples
+        pixels, tokens = self._pixels(examples), self._tokens(examples)
+        if self.top_blocks == 0:
+            image, text = self.clip.encode_image(pixels).float(), self.clip.encode_text(tokens).float()
+        else:
+            dtype = torch.bfloat16 if torch.is_autocast_enabled(self.device.type) else torch.float32
+            image = image_tower(self.clip).below(pixels, self.top_blocks).to(dtype)
+            text = text_tower(self.clip).below(tokens, self.top_blocks).to(dtype)
+        rows = zip(examples, to_array(image), to_array(text), strict=True)
+        return [{"tokens": example["tokens"], "image": image, "text": text} for example, image, text in rows]
+
+    def forward(self, examples: Sequence[Example]) -> Tensor:
+        tokens = self._tokens(examples)
+        if self.top_blocks is None:
+            return side_by_side(self.clip.encode_image(self._pixels(examples)), self.clip.encode_text(tokens))
+        image, text = stack(examples, "image", self.device), stack(examples, "text", self.device)
+        if self.top_blocks:
+            image = image_tower(self.clip).above(image, tokens, self.top_blocks)
+            text = text_tower(self.clip).above(text, tokens, self.top_blocks)
+        return side_by_side(image, text)
+
+    def is_tunable(self, parameter_name: str) -> bool:
+        if self.top_blocks is None:
+            return parameter_name not in ("clip.logit_scale", "clip.logit_bias")
+        if self.top_blocks == 0:
+            return False
+        parameter, towers = self.get_parameter(parameter_name), (image_tower(self.clip), text_tower(self.clip))
+        return any(parameter is above for tower in towers for above in tower.parameters_above(self.top_blocks))
+
+    def save(self, folder: Path, tuned: Mapping[str, Tensor]) -> None:
+        changes = {name.removeprefix("clip."): tensor for name, tensor in tuned.items()}
+        self._write(folder / OPEN_CLIP.weights[0], _load_clip(self.folder).state_dict() | changes)
+
+    def _tokens(self, examples: Sequence[Example]) -> Tensor:
+        return stack(examples, "tokens", self.device).long()
+
+    def _pixels(self, examples: Sequence[Example]) -> Tensor:
+        pixels = stack(examples, "pixels", self.device) / 255
+        mean, deviation = (pixels.new_tensor(self.clip.visual.preprocess_cfg[name]) for name in ("mean", "std"))
+        return ((pixels - mean) / deviation).permute(0, 3, 1, 2)
+
+
+def _forward_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return linear(inputs, layer)

@@ -1,0 +1,91 @@
+"""Pretrained models, named by hub name or folder and pinned to one revision."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from memeray.errors import UserError
+from memeray.store.artifacts import digest
+from memeray.store.location import Location
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DESCRIPTIONS = ("*config.json", "tokenizer.json", "special_tokens_map.json", "vocab.*", "merges.txt")
+
+
+@dataclass(frozen=True)
+class Format:
+    """The files by which a library's models are known."""
+
+    library: str
+    config: str
+    weights: tuple[str, str]
+    """The safetensors file, then the older one that is read only in its absence."""
+
+    def weights_in(self, folder: Path) -> Path | None:
+        return next((folder / name for name in self.weights if (folder / name).is_file()), None)
+
+
+TRANSFORMERS = Format("Transformers", "config.json", ("model.safetensors", "pytorch_model.bin"))
+OPEN_CLIP = Format("open_clip", "open_clip_config.json", ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"))
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    """A hub name, or a folder's absolute path."""
+    format: Format
+    revision: str
+    """The hub's commit, or a fingerprint of the folder's content."""
+
+    def folder(self) -> Path:
+        """On the calling machine, which downloads a hub model if it has not yet."""
+        if _HUB_NAME.fullmatch(self.name):
+            return _download(self.name, self.format, self.revision)
+        return Location.parse(self.name).local()
+
+
+def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:
+    location = Location.parse(name)
+    on_hub = not location.is_folder() and _HUB_NAME.fullmatch(name)
+    if on_hub:
+        try:
+            folder = _download(name, format, None)
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UserError(
+                f"Cannot download {name} from the Hugging Face hub ({cause}). Copy its files to this machine, "
+                f"for example with `hf download {name} --local-dir FOLDER`, and pass {setting}=FOLDER."
+            ) from None
+    elif location.is_folder():
+        folder = location.local()
+    else:
+        raise UserError(f"{setting}={name} is neither a folder nor a name on the Hugging Face hub.")
+
+    weights = format.weights_in(folder) or folder / format.weights[0]
+    for file in (folder / format.config, folder / "tokenizer.json", weights):
+        if not file.is_file():
+            raise UserError(f"{setting}={name} has no {file.name}. It must be a whole {format.library} model.")
+    if on_hub:
+        return Pretrained(name, format, folder.name)
+    return Pretrained(str(location), format, digest([_hash(file) for file in [*descriptions(folder), weights]]))
+
+
+def descriptions(folder: Path) -> list[Path]:
+    """A model's files apart from its weights."""
+    return sorted(file for pattern in _DESCRIPTIONS for file in folder.glob(pattern))
+
+
+def _hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _download(name: str, format: Format, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    for weights in format.weights:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*_DESCRIPTIONS, weights]))
+        if format.weights_in(folder):
+            break
+    return folder

@@ -1,0 +1,82 @@
+"""open_clip's towers, each taken apart into what comes before its blocks, the blocks, and what comes after."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from open_clip.transformer import Transformer, VisionTransformer, text_global_pool
+from timm.models import vision_transformer as timm
+from torch import Tensor, nn
+
+from memeray.errors import UserError
+
+_UNSUPPORTED = "This open_clip model cannot be cut between blocks. Set student.top_blocks to 0, or to null for all."
+
+
+@dataclass(frozen=True)
+class Tower:
+    embed: Callable[[Tensor], Tensor]
+    blocks: list[nn.Module]
+    pool: Callable[[Tensor, Tensor], Tensor]
+    """From the last block's states and the text's tokens."""
+    pooling_parts: list[nn.Module | Tensor | None]
+    block_options: dict[str, Any] = field(default_factory=dict)
+
+    def below(self, inputs: Tensor, top_blocks: int) -> Tensor:
+        return self._run(self.embed(inputs), self.blocks[:-top_blocks])
+
+    def above(self, states: Tensor, tokens: Tensor, top_blocks: int) -> Tensor:
+        return self.pool(self._run(states.float(), self.blocks[-top_blocks:]), tokens)
+
+    def parameters_above(self, top_blocks: int) -> list[Tensor]:
+        parts = [part for part in (*self.blocks[-top_blocks:], *self.pooling_parts) if part is not None]
+        return [tensor for part in parts for tensor in ([part] if isinstance(part, Tensor) else part.parameters())]
+
+    def _run(self, states: Tensor, blocks: list[nn.Module]) -> Tensor:
+        for block in blocks:
+            states = block(states, **self.block_options)
+        return states
+
+
+def image_tower(clip: Any) -> Tower:
+    visual: Any = clip.visual
+    if isinstance(visual, VisionTransformer):
+        return Tower(
+            embed=visual._embeds,
+            blocks=list(visual.transformer.resblocks),
+            pool=lambda states, _: _project(visual._pool(states)[0], visual.proj),
+            pooling_parts=[visual.attn_pool, visual.ln_post, visual.proj],
+        )
+    trunk: Any = getattr(visual, "trunk", None)
+    if type(trunk) is not timm.VisionTransformer:
+        raise UserError(_UNSUPPORTED)
+    return Tower(
+        embed=lambda pixels: trunk.norm_pre(trunk._pos_embed(trunk.patch_embed(pixels))),
+        blocks=list(trunk.blocks),
+        pool=lambda states, _: visual.head(trunk.forward_head(trunk.norm(states))),
+        pooling_parts=[trunk.norm, trunk.attn_pool, trunk.fc_norm, trunk.head, visual.head],
+    )
+
+
+def text_tower(clip: Any) -> Tower:
+    # The original CLIP class keeps its text tower's parts on itself.
+    text, prefix = (clip.text, "") if hasattr(clip, "text") else (clip, "text_")
+    is_plain = getattr(text, "cls_emb", None) is None and not getattr(text, "use_pad_mask", False)
+    if not (is_plain and isinstance(getattr(text, "transformer", None), Transformer)):
+        raise UserError(_UNSUPPORTED)
+    pool_type, eos_id = getattr(text, f"{prefix}pool_type"), getattr(text, f"{prefix}eos_id", None)
+    return Tower(
+        embed=lambda tokens: text.token_embedding(tokens) + text.positional_embedding,
+        blocks=list(text.transformer.resblocks),
+        pool=lambda states, tokens: _project(
+            text_global_pool(text.ln_final(states), tokens, pool_type, eos_id), text.text_projection
+        ),
+        pooling_parts=[text.ln_final, text.text_projection],
+        block_options={"attn_mask": text.attn_mask},
+    )
+
+
+def _project(pooled: Tensor, projection: nn.Module | Tensor | None) -> Tensor:
+    if projection is None:
+        return pooled
+    return pooled @ projection if isinstance(projection, Tensor) else projection(pooled)

@@ -1,0 +1,2 @@
+# The paper's method is every setting's default.
+name: memeray-paper

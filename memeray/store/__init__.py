@@ -1,0 +1,1 @@
+"""Immutable artifacts and where they are kept."""

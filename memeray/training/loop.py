@@ -1,0 +1,164 @@
+"""The one training loop, for DAPT, the teacher's heads and every student."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from memeray.config.settings import Optimisation
+from memeray.data.examples import Feed, in_batches
+from memeray.data.preprocessing import Example
+from memeray.data.randomness import row_seeds
+from memeray.errors import UserError
+from memeray.models.bitfit import trainable
+from memeray.models.compute import Compute
+from memeray.progress import Report, Update, ignore
+from memeray.store.location import Location
+from memeray.training import workers
+from memeray.training.checkpoint import Position, State
+from memeray.training.objectives import Batch, Objective
+
+
+@dataclass(frozen=True)
+class Rows:
+    numbers: np.ndarray
+    """The rows to train on, as `feed` and the objective number them."""
+    hashes: np.ndarray
+    """Of every row's key, by row number."""
+    feed: Feed
+
+
+@dataclass(frozen=True)
+class Validation:
+    measure: Callable[[], float]
+    """The model's AUROC on the validation rows, the same on every worker."""
+    patience: int
+
+
+@dataclass(frozen=True)
+class Worksite:
+    """Where and how a run is carried out. Its result depends on this only by rounding."""
+
+    compute: Compute
+    micro_batch: int = 32
+    checkpoint: Location | None = None
+    checkpoint_seconds: float = math.inf
+    report: Report = ignore
+
+
+def learning_rate(step: int, steps: int, settings: Optimisation) -> float:
+    """A linear rise and a linear fall, neither of which wastes a step at zero."""
+    rising = round(settings.warmup * steps)
+    return settings.peak_rate * ((step + 1) / rising if step < rising else (steps - step) / (steps - rising))
+
+
+def best_epoch(history: list[dict[str, float]]) -> int:
+    return int(np.argmax([epoch["val_auroc"] for epoch in history]))
+
+
+class Loop:
+    """Every worker makes one, on an equal model, and calls `run`."""
+
+    def __init__(self, objective: Objective, rows: Rows, settings: Optimisation, seed: int, site: Worksite) -> None:
+        self.rows, self.settings, self.seed, self.site = rows, settings, seed, site
+        self.steps_per_epoch = math.ceil(len(rows.numbers) / settings.batch_size)
+        self.steps = settings.epochs * self.steps_per_epoch
+        parameters = trainable(objective.model)
+        groups = [
+            {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.state = State(parameters, torch.optim.AdamW(groups, fused=True))
+        self.objective: nn.Module = objective
+        if workers.world_size() > 1:
+            # Without the first broadcast, only the trainable parameters' gradients ever cross the network.
+            self.objective = DistributedDataParallel(
+                objective, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        self.last_saved = time.monotonic()
+
+    def run(self, validation: Validation | None = None) -> Position:
+        """Train, from the checkpoint if there is one. With `validation`, the model ends as its best epoch left it."""
+        state = self.state
+        if self.site.checkpoint and self.site.checkpoint.is_file():
+            state.restore(self.site.checkpoint)
+        history = state.position.history
+        for number, metrics in enumerate(history, start=1):
+            self.site.report(Update(number * self.steps_per_epoch, self.steps, metrics, milestone=True))
+
+        while len(history) < self.settings.epochs:
+            if validation and history and len(history) - 1 - best_epoch(history) >= validation.patience:
+                break
+            metrics = self._train_epoch(len(history))
+            history.append(metrics | ({"val_auroc": validation.measure()} if validation else {}))
+            if validation and best_epoch(history) == len(history) - 1:
+                state.best = {name: parameter.detach().clone() for name, parameter in state.parameters.items()}
+            state.position.epoch_sums = {}
+            self._save()
+            self.site.report(Update(state.position.step, self.steps, history[-1], milestone=True))
+
+        for name, best in state.best.items():
+            state.parameters[name].data.copy_(best)
+        return state.position
+
+    def _train_epoch(self, epoch: int) -> dict[str, float]:
+        position = self.state.position
+        seeds = row_seeds(self.rows.hashes, self.seed, epoch)
+        order = self.rows.numbers[np.argsort(seeds[self.rows.numbers], kind="stable")]
+        batches = in_batches(order, self.settings.batch_size)[position.step - epoch * self.steps_per_epoch :]
+        plan = [self._micro_batches(batch) for batch in batches]
+        started = time.monotonic()
+        examples = iter(self.rows.feed([part for parts in plan for part in parts]))
+        for batch, parts in zip(batches, plan, strict=True):
+            sums = self._accumulate(batch, parts, examples, seeds, epoch)
+            self._update(sums["loss"])
+            position.epoch_sums = {name: position.epoch_sums.get(name, 0.0) + sums[name] for name in sums}
+            position.rows_seen += len(batch)
+            position.seconds += time.monotonic() - started
+            self.site.report(Update(position.step, self.steps, {"batch_loss": sums["loss"] / len(batch)}))
+            if time.monotonic() - self.last_saved >= self.site.checkpoint_seconds:
+                self._save()
+            started = time.monotonic()
+        return {name: total / len(order) for name, total in position.epoch_sums.items()}
+
+    def _micro_batches(self, batch: np.ndarray) -> list[np.ndarray]:
+        # A worker with no share must still join the gradient exchange, so it runs one row that counts for nothing.
+        return in_batches(workers.own_share(batch), self.site.micro_batch) or [batch[:1]]
+
+    def _accumulate(
+        self, batch: np.ndarray, parts: list[np.ndarray], fed: Iterator[list[Example]], seeds: np.ndarray, epoch: int
+    ) -> dict[str, float]:
+        """Leave the gradient of the global batch's mean loss on the parameters, and return each term's sum."""
+        counts = float(len(workers.own_share(batch)) > 0)
+        sums = torch.zeros((), device=self.site.compute.device)
+        for part in parts:
+            can_wait = isinstance(self.objective, DistributedDataParallel) and part is not parts[-1]
+            with self.objective.no_sync() if can_wait else nullcontext():  # type: ignore[operator]
+                with self.site.compute.autocast():
+                    terms = self.objective(Batch(part, next(fed), seeds[part], epoch))
+                # DDP averages over workers, where the loss needs their sum.
+                (terms["loss"].sum() * (counts * workers.world_size() / len(batch))).backward()
+            sums = sums + counts * torch.stack([term.detach().sum() for term in terms.values()])
+        return dict(zip(terms, workers.sum_over_workers(sums).tolist(), strict=True))
+
+    def _update(self, loss: float) -> None:
+        state = self.state
+        norm = nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm)
+        if not (math.isfinite(loss) and norm.isfinite()):
+            raise UserError(f"Training diverged at step {state.position.step + 1}. Lower the learning_rate.")
+        for group in state.optimiser.param_groups:
+            group["lr"] = learning_rate(state.position.step, self.steps, self.settings)
+        state.optimiser.step()
+        state.optimiser.zero_grad()
+        state.position.step += 1
+
+    def _save(self) -> None:
+        if self.site.checkpoint and workers.rank() == 0:
+            self.state.save(self.site.checkpoint)
+        self.last_saved = time.monotonic()

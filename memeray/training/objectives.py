@@ -1,0 +1,89 @@
+"""What the one loop minimises. An objective holds its model, and turns a batch into each example's losses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memeray.config.settings import Distill
+from memeray.data.preprocessing import Example
+from memeray.data.randomness import uniform
+from memeray.models.gate import gate
+from memeray.training.losses import distillation_loss, masked_word_loss, ramp, supervised_loss
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: np.ndarray
+    """Row numbers."""
+    examples: list[Example]
+    seeds: np.ndarray
+    """Each row's own, for its masks and its dropout."""
+    epoch: int
+
+
+class Objective(nn.Module):
+    """`forward` gives named terms of shape [batch]. The one named `loss` is minimised; all are logged."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+
+class Classification(Objective):
+    """Eq. 14, and with a teacher Eq. 15. `labels` and `teacher_logits` are indexed by row number."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        labels: np.ndarray,
+        weights: np.ndarray,
+        teacher_logits: np.ndarray | None = None,
+        distill: Distill | None = None,
+    ) -> None:
+        super().__init__(model)
+        self.labels, self.weights, self.teacher_logits, self.distill = labels, weights, teacher_logits, distill
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self.model(batch.examples, batch.seeds)
+        labels = torch.tensor(self.labels[batch.rows], device=logits.device)
+        supervised = supervised_loss(logits, labels, logits.new_tensor(self.weights))
+        if self.teacher_logits is None or self.distill is None:
+            return {"loss": supervised}
+        teacher, distill = self.teacher_logits[batch.rows], self.distill
+        passed = logits.new_tensor(gate(teacher, distill.temperature, distill.tau))
+        distilled = distillation_loss(logits, logits.new_tensor(teacher), passed, distill.temperature)
+        loss = supervised + distill.weight * ramp(batch.epoch, distill.ramp_epochs) * distilled
+        return {"loss": loss, "supervised_loss": supervised, "distillation_loss": distilled, "gate_coverage": passed}
+
+
+class MaskedWords(Objective):
+    """Eq. 7, for a model with `word_logits`."""
+
+    def __init__(self, model: nn.Module, probability: float, mask_id: int) -> None:
+        super().__init__(model)
+        self.probability, self.mask_id = probability, mask_id
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        corrupted, places = mask_words(batch.examples, batch.seeds, self.probability, self.mask_id)
+        words = [example["tokens"][own] for example, own in zip(batch.examples, places, strict=True)]
+        return {"loss": masked_word_loss(self.model.word_logits(corrupted, places), words)}  # type: ignore[operator]
+
+
+def mask_words(
+    examples: Sequence[Example], seeds: np.ndarray, probability: float, mask_id: int
+) -> tuple[list[Example], list[np.ndarray]]:
+    """The examples with some tokens masked, at least one each, and where those tokens are."""
+    draws = uniform(seeds, max(len(example["tokens"]) for example in examples))
+    corrupted, places = [], []
+    for example, draw in zip(examples, draws, strict=True):
+        candidates = np.flatnonzero(example["maskable"])
+        own = draw[candidates]
+        masked = candidates[(own < probability) | (own == own.min())]
+        tokens = example["tokens"].copy()
+        tokens[masked] = mask_id
+        corrupted.append(example | {"tokens": tokens})
+        places.append(masked)
+    return corrupted, places
