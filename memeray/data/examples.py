@@ -61,9 +61,6 @@ class Examples:
         index = (folder / "index.parquet").read_table().to_pandas()
         return cls(folder, index.iloc[positions(rows, index)].reset_index(drop=True))
 
-    def subset(self, numbers: np.ndarray) -> "Examples":
-        return Examples(self.folder, self.index.iloc[numbers].reset_index(drop=True))
-
     def ranges(self, numbers: np.ndarray) -> Iterator[tuple[str, int, int]]:
         return self.index.iloc[numbers][["file", "offset", "size"]].itertuples(index=False, name=None)
 

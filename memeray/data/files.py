@@ -88,7 +88,9 @@ def open_files(uri: str) -> Files:
     try:
         members = _archive(location, files.modified).infolist()
     except zipfile.BadZipFile:
-        raise UserError(f"{location} is neither a folder nor a whole zip. Name the dataset's unpacked folder.") from None
+        raise UserError(
+            f"{location} is neither a folder nor a whole zip. Name the dataset's unpacked folder."
+        ) from None
     if any(member.flag_bits & 1 for member in members):
         raise UserError(f"{location} is protected by a password. Unpack it, and name the folder.")
     return files

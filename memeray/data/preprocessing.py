@@ -108,7 +108,10 @@ class ClipPreprocessor:
     def __call__(self, meme: Meme) -> Example:
         text = html.unescape(html.unescape(ftfy.fix_text(meme.text[:_MAX_CHARACTERS])))
         tokens = self.tokenizer.encode(" ".join(self.clean(text).split())).ids
-        return {"tokens": np.array(tokens, dtype=np.int32), "pixels": np.array(self._resize(decode_picture(meme.image)))}
+        return {
+            "tokens": np.array(tokens, dtype=np.int32),
+            "pixels": np.array(self._resize(decode_picture(meme.image))),
+        }
 
     def _pad_id(self, folder: Path) -> int:
         token = read_config(folder, "tokenizer_config.json")["pad_token"]

@@ -43,10 +43,8 @@ class Shards:
         """`split`, `id`, `label` (missing when unlabelled), `fingerprint` and `shard` of every row."""
         return (self.folder / "index.parquet").read_table().to_pandas()
 
-    def read(self, shard: str, wanted: pd.DataFrame) -> pa.Table:
-        """The `wanted` rows of one shard, in that order."""
-        table = (self.folder / shard).read_table()
-        return table.take(positions(wanted, table.select(KEY).to_pandas()))
+    def read(self, shard: str) -> pa.Table:
+        return (self.folder / shard).read_table()
 
 
 def positions(wanted: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import safetensors.torch
-import torch
 
 from memeray.config.settings import Precision
 from memeray.data.preprocessing import Example
@@ -48,7 +47,7 @@ class Detector:
     def logits(self, examples: list[Example]) -> np.ndarray:
         """[rows, classes], before calibration."""
         logits = [np.zeros((0, len(self.description.classes)), dtype=np.float32)]
-        with torch.no_grad(), self.compute.autocast():
+        with self.compute.scoring():
             for start in range(0, len(examples), self.batch_size):
                 batch = self.student.backbone.precompute(examples[start : start + self.batch_size])
                 logits.append(self.student(batch).cpu().numpy())
@@ -73,6 +72,8 @@ class Detector:
                 predictions[place] = Prediction(error=str(error))
         calibration = self.description.calibration
         probabilities = calibration.probabilities(self.logits(list(examples.values())))
-        for place, probability, label in zip(examples, probabilities, calibration.decisions(probabilities), strict=True):
+        for place, probability, label in zip(
+            examples, probabilities, calibration.decisions(probabilities), strict=True
+        ):
             predictions[place] = Prediction(float(probability), self.description.classes[label])
         return [predictions[place] for place in range(len(memes))]

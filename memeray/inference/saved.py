@@ -10,6 +10,9 @@ from memeray.store.location import Location
 
 FORMAT = 1
 
+IN_ARTIFACT = "model"
+"""The folder's name within a student artifact, and within a registered model's artifacts."""
+
 DESCRIPTION = "memeray.json"
 BACKBONE = "backbone"
 """In its own library's layout, with its tokenizer."""

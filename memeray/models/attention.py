@@ -37,9 +37,7 @@ def attend_padded(qkv: Tensor, packing: Packing) -> Tensor:
 def _by_run(tokens: Tensor, packing: Packing) -> list[Tensor]:
     """Views of [tokens, ..., heads, head width] as [..., sequences, heads, length, head width], one for each run."""
     parts = tokens.split(packing.run_tokens)
-    return [
-        part.unflatten(0, run).movedim((0, 1), (-4, -2)) for part, run in zip(parts, packing.runs, strict=True)
-    ]
+    return [part.unflatten(0, run).movedim((0, 1), (-4, -2)) for part, run in zip(parts, packing.runs, strict=True)]
 
 
 class _AttendByLength(torch.autograd.Function):

@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -28,6 +30,11 @@ class Compute:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        with torch.no_grad(), self.autocast():
+            yield
 
     def place(self, model: Module) -> Module:
         """Move `model` to the device. Frozen matrices are rounded once here, where autocast would at every step."""

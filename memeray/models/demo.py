@@ -19,7 +19,7 @@ def write_tokenizer(folder: Path, words: Sequence[str]) -> int:
     return len(tokens)
 
 
-def write_small_vilt(folder: Path, words: Sequence[str], width: int = 96, blocks: int = 3) -> None:
+def write_small_vilt(folder: Path, words: Sequence[str], width: int = 128, blocks: int = 4) -> None:
     torch.manual_seed(0)
     config = ViltConfig(
         vocab_size=write_tokenizer(folder, words),
@@ -30,7 +30,7 @@ def write_small_vilt(folder: Path, words: Sequence[str], width: int = 96, blocks
         image_size=96,
         patch_size=16,
         # The stock 0.02 suits a width of 768, and would leave so narrow a model's attention flat.
-        initializer_range=0.06,
+        initializer_range=0.1,
     )
     ViltForMaskedLM(config).save_pretrained(folder)
 

@@ -68,7 +68,7 @@ def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:
             raise UserError(f"{setting}={name} has no {file.name}. It must be a whole {format.library} model.")
     if on_hub:
         return Pretrained(name, format, folder.name)
-    return Pretrained(str(location), format, digest([_hash(file) for file in [*descriptions(folder), weights]]))
+    return Pretrained(str(location), format, fingerprint_files([*descriptions(folder), weights]))
 
 
 def descriptions(folder: Path) -> list[Path]:
@@ -76,9 +76,12 @@ def descriptions(folder: Path) -> list[Path]:
     return sorted(file for pattern in _DESCRIPTIONS for file in folder.glob(pattern))
 
 
-def _hash(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+def fingerprint_files(files: list[Path]) -> str:
+    hashes = []
+    for file in files:
+        with file.open("rb") as content:
+            hashes.append(hashlib.file_digest(content, "sha256").hexdigest())
+    return digest(hashes)
 
 
 def _download(name: str, format: Format, revision: str | None) -> Path:

@@ -134,4 +134,6 @@ def _attention(block: Any, hidden: Tensor, packing: Packing) -> Tensor:
 
 def _feed_forward(block: Any, hidden: Tensor, context: Tensor) -> Tensor:
     hidden = hidden + linear(context, block.attention.output.dense)
-    return hidden + linear(linear(block.layernorm_after(hidden), block.intermediate.dense, gelu=True), block.output.dense)
+    return hidden + linear(
+        linear(block.layernorm_after(hidden), block.intermediate.dense, gelu=True), block.output.dense
+    )

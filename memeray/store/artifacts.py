@@ -1,8 +1,8 @@
 """Immutable artifacts, found by a key that derives from everything they depend on.
 
-    <store>/<stage>/<key>/manifest.json   its creation publishes the artifact
-    <store>/<stage>/<key>/<attempt>/      one writer's files; the manifest names the winner's
-    <store>/<stage>/<key>/checkpoint      training state, until the artifact is published
+<store>/<stage>/<key>/manifest.json   its creation publishes the artifact
+<store>/<stage>/<key>/<attempt>/      one writer's files; the manifest names the winner's
+<store>/<stage>/<key>/checkpoint      training state, until the artifact is published
 """
 
 import hashlib

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import safetensors
 import torch
@@ -25,6 +26,9 @@ class Position:
     rows_seen: int = 0
     seconds: float = 0.0
     """Spent on updates, waiting for data included."""
+
+    def summary(self) -> dict[str, Any]:
+        return {"epochs": len(self.history), "history": self.history, "rows_per_second": self.rows_seen / self.seconds}
 
 
 @dataclass

@@ -45,7 +45,7 @@ def score(model: nn.Module, task: Task, numbers: np.ndarray, site: Worksite) -> 
     """Logits [rows, classes] on every worker, each row scored exactly once."""
     logits = torch.zeros(len(numbers), task.classes, device=site.compute.device)
     places = in_batches(workers.own_share(np.arange(len(numbers))), site.micro_batch)
-    with torch.no_grad(), site.compute.autocast():
+    with site.compute.scoring():
         for own, examples in zip(places, task.feed([numbers[own] for own in places]), strict=True):
             logits[own.tolist()] = model(examples)
     if not workers.sum_over_workers(logits).isfinite().all():

@@ -1,6 +1,7 @@
 """Fitting the teacher's members, and the weights that combine them."""
 
 import tempfile
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ _ROWS_AT_ONCE = 1024
 
 def fit_teacher(
     task: Task, settings: config.Teacher, seed: int, device: torch.device, report: Report = ignore
-) -> tuple[Teacher, dict[str, float]]:
+) -> tuple[Teacher, dict[str, Any]]:
     """The teacher, and the AUROC and weight of each member. `task.feed` gives embeddings."""
     train, val = task.numbers(TRAIN), task.numbers(VAL)
     folds = assign_folds(task.rows["fingerprint"], (task.rows["role"] == TRAIN).to_numpy(), settings.folds)
@@ -41,8 +42,10 @@ def fit_teacher(
 
     site = Worksite(Compute(device, torch.float32), micro_batch=_ROWS_AT_ONCE)
     jobs = [(name, fold, head) for name, heads in teacher.heads.items() for fold, head in enumerate(heads)]
+    rows_seen, seconds = 0, 0.0
     for done, (name, fold, head) in enumerate(jobs, start=1):
         position = fit_classifier(head, task, settings, seed, site, training_rows=train[folds[train] != fold])
+        rows_seen, seconds = rows_seen + position.rows_seen, seconds + position.seconds
         for epoch, metrics in enumerate(position.history, start=1):
             curves = {f"{name}_{fold}/{metric}": value for metric, value in metrics.items()}
             report(Update(done, len(jobs), curves, step=epoch))
@@ -54,12 +57,13 @@ def fit_teacher(
         labels = task.labels[unseen[part]]
         teacher.weights.copy_(torch.from_numpy(fit_member_weights(logits[part], labels, task.classes)))
 
-    figures = {f"{name}_weight": weight for name, weight in zip(shape.members, teacher.weights.tolist(), strict=True)}
+    members = {name: {"weight": weight} for name, weight in zip(shape.members, teacher.weights.tolist(), strict=True)}
+    members["combined"] = {}
     for part, numbers in unseen.items():
-        figures[f"{part}_auroc"] = auroc(task.labels[numbers], margins(teacher.combine(logits[part])))
-        for place, name in enumerate(shape.members):
-            figures[f"{name}_{part}_auroc"] = auroc(task.labels[numbers], margins(logits[part][:, place]))
-    return teacher, figures
+        each = [*logits[part].swapaxes(0, 1), teacher.combine(logits[part])]
+        for figures, own in zip(members.values(), each, strict=True):
+            figures[f"{part}_auroc"] = auroc(task.labels[numbers], margins(own))
+    return teacher, {"members": members, "rows_per_second": rows_seen / seconds}
 
 
 def fit_member_weights(logits: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:

@@ -1,0 +1,108 @@
+"""Arguments to settings, and errors to exit statuses. Nothing heavy is imported until the settings are known good."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from memeray import __version__
+from memeray.errors import UserError
+
+if TYPE_CHECKING:
+    from memeray.store.location import Location
+
+COMMANDS = {
+    "run": "train, register and evaluate a student, with every stage that it needs",
+    "ingest": "read a dataset into checked Parquet shards",
+    "dapt": "adapt ViLT to memes by masked language modelling",
+    "teacher": "embed the memes and fit the teacher",
+    "soft-labels": "write the teacher's logits, their JSON Lines export and the coverage table",
+    "student": "train, calibrate and register a student, with every stage that it needs",
+    "evaluate": "score a model on the validation and held-out rows",
+    "predict": "score every row of a dataset into a file",
+}
+_DEFAULT_STORE = "~/.memeray"
+# Read at import by the libraries, here and in the processes of an embedded Ray.
+_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("memeray", description="Train small detectors of hateful memes on Ray.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        needs_model = name in ("evaluate", "predict")
+        if needs_model:
+            command.add_argument("--model", required=True, metavar="URI", help="a model's folder, or models:/NAME/1")
+        if name == "predict":
+            command.add_argument("--out", required=True, metavar="FILE", help="a .csv, .jsonl or .parquet file")
+        command.add_argument("--data", required=needs_model, metavar="URI", help="the dataset's folder or zip, or demo")
+        command.add_argument(
+            "--recipe",
+            metavar="NAME|FILE",
+            default=os.environ.get("MEMERAY_RECIPE"),
+            help="paper, siglip, demo or a YAML file (default: $MEMERAY_RECIPE, else paper with data and demo without)",
+        )
+        command.add_argument(
+            "--store",
+            metavar="URI",
+            default=os.environ.get("MEMERAY_STORE") or _DEFAULT_STORE,
+            help=f"where artifacts are kept (default: $MEMERAY_STORE, else {_DEFAULT_STORE})",
+        )
+        command.add_argument("--json", action="store_true", help="print one JSON object instead of the summary")
+        command.add_argument("settings", nargs="*", metavar="key=value", help="settings, such as distill.tau=0.8")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    # argparse takes only the first unbroken run of positional arguments.
+    arguments, later = parser.parse_known_args(argv)
+    if unknown := [argument for argument in later if argument.startswith("-")]:
+        parser.error(f"unrecognised arguments: {' '.join(unknown)}")
+    arguments.settings += later
+    try:
+        _run(arguments)
+    except UserError as error:
+        print(f"memeray: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("memeray: interrupted. The same command resumes.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from memeray.config.loading import load_settings
+
+    settings = load_settings(arguments.recipe, arguments.data, arguments.settings)
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+
+    from memeray.cli.summary import summarise
+    from memeray.stages import commands
+    from memeray.stages.pipeline import Pipeline
+    from memeray.store.artifacts import Store
+
+    pipeline = Pipeline(settings, Store(_lasting(arguments.store)))
+    extras = {"model": arguments.model} if "model" in arguments else {}
+    if "out" in arguments:
+        extras["out"] = _lasting(arguments.out)
+    output = getattr(commands, arguments.command.replace("-", "_"))(pipeline, **extras)
+    if arguments.command != "predict":
+        output["mlflow"] = pipeline.tracker.ui
+    print(json.dumps(output) if arguments.json else summarise(output))
+
+
+def _lasting(uri: str) -> "Location":
+    from memeray.store.location import Location
+
+    location = Location.parse(uri)
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "working_dir_files" in Path(location.path).parts:
+        raise UserError(
+            f"{uri} lies in the job's copy of its working folder, which Ray deletes. Give an absolute path."
+        )
+    return location

@@ -1,0 +1,42 @@
+"""The closing summary, for people."""
+
+from typing import Any
+
+_ROLES = {"val": "validation", "held_out": "held out"}
+_FIGURES = ("f1", "accuracy", "calibration_error")
+
+
+def summarise(output: dict[str, Any]) -> str:
+    lines: list[tuple[str, str]] = []
+    for name, value in output.items():
+        if name == "metrics":
+            lines += [(_ROLES[role], _metrics(figures)) for role, figures in value.items()]
+        elif name == "trainable_parameters":
+            total = output["total_parameters"]
+            lines.append(("trained", f"{value:,} of {total:,} parameters ({value / total:.4%})"))
+        elif name == "coverage":
+            lines += [(f"{split}, τ={tau}", _show(row)) for split, table in value.items() for tau, row in table.items()]
+        elif isinstance(value, dict):
+            lines += [(part, _show(figures)) for part, figures in value.items()]
+        elif name != "total_parameters":
+            lines.append((name.replace("_", " "), _show(value)))
+    width = max(len(name) for name, _ in lines)
+    return "\n".join(["", *(f"{name:<{width}}  {text}" for name, text in lines)])
+
+
+def _metrics(figures: dict[str, float]) -> str:
+    parts = [f"{figures['rows']:,} rows"]
+    if "auroc" in figures:
+        parts.append(f"AUROC {figures['auroc']:.3f} ({figures['auroc_low']:.3f} to {figures['auroc_high']:.3f})")
+    parts.append(_show({name: figures[name] for name in _FIGURES}))
+    if copies := figures.get("copies_of_training_rows"):
+        parts.append(f"{copies:,} copies of training rows")
+    return ", ".join(parts)
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name.replace('_', ' ')} {_show(own)}" for name, own in value.items() if own is not None)
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)

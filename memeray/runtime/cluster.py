@@ -1,0 +1,80 @@
+"""The Ray cluster: the one that the job runs on, or one embedded in this process."""
+
+import logging
+import os
+import warnings
+from dataclasses import dataclass
+
+from memeray.config import settings as config
+from memeray.errors import UserError
+
+_CPUS_PER_GPU_WORKER = 2
+
+
+@dataclass(frozen=True)
+class Resources:
+    workers: int
+    cpus: int
+    """For each worker, as are `gpus`."""
+    gpus: float
+
+
+def connect() -> None:
+    """Does nothing the second time, so that a run with nothing to compute never starts Ray."""
+    # Ray reads these when it is imported.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")
+    # Ray's C++ core prints to the terminal, with a false alarm for every actor pool that Ray Data starts.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    address = os.environ.get("RAY_ADDRESS")
+    if not address:
+        # Despite its name this also works on Linux, and keeps every port on 127.0.0.1.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    if ray.is_initialized():
+        return
+    # Without an address Ray would attach to any cluster, living or dead, that left its address file behind.
+    embedded = {"address": "local", "include_dashboard": False}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(
+                **({"address": address} if address else embedded), logging_level=logging.ERROR, log_to_driver=False
+            )
+    except ConnectionError as error:
+        raise UserError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+    configure_ray_data()
+
+
+def configure_ray_data() -> None:
+    from ray.data import DataContext
+
+    context = DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    for name in ("ray.data", "ray.train"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def find_resources(settings: config.Cluster) -> Resources:
+    connect()
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return plan_resources(settings, nodes, can_grow=bool(os.environ.get("RAY_ADDRESS")))
+
+
+def plan_resources(settings: config.Cluster, nodes: list[dict[str, float]], can_grow: bool) -> Resources:
+    """Workers may take every CPU, because nothing that feeds them reserves one."""
+    node_cpus = [int(node.get("CPU", 0)) for node in nodes]
+    cpus, gpus = sum(node_cpus), sum(node.get("GPU", 0) for node in nodes)
+    gpus_each = float(gpus > 0) if settings.gpus_per_worker is None else settings.gpus_per_worker
+    workers = settings.workers or (max(1, int(gpus)) if gpus_each else 1)
+    if not can_grow and (workers > cpus or workers * gpus_each > gpus):
+        raise UserError(
+            f"{workers} workers with a CPU and {gpus_each:g} GPUs each were asked for, and this machine has {cpus} "
+            f"CPUs and {gpus:g} GPUs. Lower cluster.workers or cluster.gpus_per_worker."
+        )
+    most = _CPUS_PER_GPU_WORKER if gpus_each else max(node_cpus)
+    fitting = (each for each in range(most, 1, -1) if sum(own // each for own in node_cpus) >= workers)
+    return Resources(workers, next(fitting, 1), gpus_each)

@@ -1,0 +1,84 @@
+"""DAPT: masked language modelling on memes, from the pretrained ViLT to the student's backbone."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from memeray.config.settings import Settings
+from memeray.data.examples import Examples
+from memeray.data.preprocessing import ViltPreprocessor
+from memeray.data.roles import TRAIN, assign_roles
+from memeray.data.shards import row_hashes
+from memeray.errors import UserError
+from memeray.models.hub import Pretrained
+from memeray.progress import Report
+from memeray.runtime.feed import RayFeed
+from memeray.runtime.train import train_on_workers
+from memeray.stages.backbones import student_reader
+from memeray.stages.ingest import ingest
+from memeray.stages.inputs import prepare_inputs
+from memeray.stages.pipeline import Job, Pipeline, once, worksite
+from memeray.store.artifacts import Artifact, Spec, digest
+from memeray.store.location import Location
+
+BACKBONE = "backbone"
+
+
+@once
+def dapt(pipeline: Pipeline) -> Artifact:
+    settings = pipeline.settings
+    if not settings.dapt.epochs:
+        raise UserError("These settings have no DAPT (dapt.epochs=0). It needs ViLT and at least one epoch.")
+    reader, uri = student_reader(pipeline), settings.dapt.data or settings.data.source
+    corpus = _corpus(pipeline, uri)
+    inputs = prepare_inputs(pipeline, uri, reader)
+    spec = Spec(
+        "dapt",
+        1,
+        settings.model_dump(include={"seed", "precision", "dapt"}, exclude={"dapt": {"data"}}),
+        {"inputs": inputs.key, "backbone": reader.pretrained.revision, "rows": digest(corpus["id"].tolist())},
+    )
+
+    def build(job: Job) -> dict[str, Any]:
+        examples = Examples.of(corpus, inputs.folder)
+        if not examples.index["maskable"].any():
+            raise UserError(f"No training row of {uri} has a word for DAPT to mask. Skip it with dapt.epochs=0.")
+        training = partial(_train, settings, reader.pretrained, examples, job.folder, job.checkpoint)
+        return train_on_workers(training, pipeline.resources, job.folder, job.report)
+
+    return pipeline.make(spec, build, [inputs])
+
+
+def _corpus(pipeline: Pipeline, uri: str | None) -> pd.DataFrame:
+    """The training split, labelled or not, less the task's validation and held-out memes and their copies."""
+    data = pipeline.settings.data
+    index = ingest(pipeline, uri).index
+    corpus = index[index["split"] == "train"]
+    if data.source:
+        task = assign_roles(ingest(pipeline, data.source).index, data.holdout)
+        corpus = corpus[~corpus["fingerprint"].isin(task.loc[task["role"] != TRAIN, "fingerprint"])]
+    if corpus.empty:
+        raise UserError(f"{uri} has no training rows for DAPT. Name another corpus with dapt.data.")
+    return corpus
+
+
+def _train(
+    settings: Settings, pretrained: Pretrained, examples: Examples, out: Location, checkpoint: Location, report: Report
+) -> dict[str, Any]:
+    from memeray.models.bitfit import trainable
+    from memeray.models.vilt import MaskedVilt
+    from memeray.training import workers
+    from memeray.training.loop import Loop, Rows
+    from memeray.training.objectives import MaskedWords
+
+    site, folder = worksite(settings.precision, settings.cluster, checkpoint, report), pretrained.folder()
+    model = site.compute.place(MaskedVilt(folder))
+    mask_id = ViltPreprocessor(folder, settings.student.short_side).mask_id
+    rows = Rows(np.flatnonzero(examples.index["maskable"]), row_hashes(examples.index), RayFeed(examples))
+    objective = MaskedWords(model, settings.dapt.mask_probability, mask_id)
+    position = Loop(objective, rows, settings.dapt, settings.seed, site).run()
+    if workers.rank() == 0:
+        model.save((out / BACKBONE).local(), trainable(model))
+    return {"rows": len(rows.numbers), "final_loss": position.history[-1]["loss"]} | position.summary()

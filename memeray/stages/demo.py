@@ -1,0 +1,37 @@
+"""The demo's memes and its two small models, made in the store."""
+
+from typing import Any
+
+from memeray.data.demo import WORDS, write_demo_memes
+from memeray.stages.pipeline import Job, Pipeline, once
+from memeray.store.artifacts import Spec
+from memeray.store.location import Location
+
+DEMO = "demo"
+"""As `--data` or as a backbone, this names the demo's own."""
+
+
+@once
+def demo_memes(pipeline: Pipeline) -> Location:
+    def build(job: Job) -> dict[str, Any]:
+        write_demo_memes(job.folder)
+        return {}
+
+    return pipeline.make(Spec("demo-memes", 1), build).folder
+
+
+@once
+def demo_models(pipeline: Pipeline) -> Location:
+    """Holds a folder for each architecture."""
+
+    def build(job: Job) -> dict[str, Any]:
+        from transformers.utils import logging
+
+        from memeray.models.demo import write_small_clip, write_small_vilt
+
+        logging.disable_progress_bar()
+        write_small_vilt((job.folder / "vilt").local(), WORDS)
+        write_small_clip((job.folder / "dual_encoder").local(), WORDS)
+        return {}
+
+    return pipeline.make(Spec("demo-models", 1), build).folder

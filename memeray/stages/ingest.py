@@ -1,0 +1,123 @@
+"""Ingest: a dataset as released, to checked Parquet shards."""
+
+import itertools
+import json
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from memeray.data.files import Files
+from memeray.data.roles import TRAIN, VAL, assign_roles, require_every_class
+from memeray.data.rows import Record
+from memeray.data.shards import INDEX_COLUMNS, Shards, read_rows
+from memeray.data.source import Source, open_source
+from memeray.errors import UserError
+from memeray.progress import say
+from memeray.stages.demo import DEMO, demo_memes
+from memeray.stages.pipeline import Job, Pipeline, once
+from memeray.store.artifacts import Artifact, Spec, digest
+from memeray.store.location import Location
+
+_ROWS_PER_SHARD = 256
+_MOST_REJECTED = 0.02
+_REJECTS = "rejects.jsonl"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    artifact: Artifact
+
+    @property
+    def shards(self) -> Shards:
+        result = self.artifact.result
+        return Shards(self.artifact.folder, result["fingerprint"], tuple(result["classes"]))
+
+    @cached_property
+    def index(self) -> pd.DataFrame:
+        return self.shards.index()
+
+
+def find_source(pipeline: Pipeline, uri: str | None) -> Source:
+    if uri is None:
+        raise UserError("No data is named. Pass --data with the dataset's folder or zip.")
+    return open_source(str(demo_memes(pipeline)) if uri == DEMO else uri)
+
+
+@once
+def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
+    source = find_source(pipeline, uri)
+    spec = Spec("ingest", 1, {"layout": source.layout.name}, {"source": source.fingerprint()})
+    artifact = pipeline.make(spec, partial(_build, source))
+    if rejected := artifact.result["rejected"]:
+        say(f"ingest: {rejected:,} unreadable rows were left out; see {artifact.folder / _REJECTS}")
+    return Dataset(artifact)
+
+
+@once
+def labelled_rows(pipeline: Pipeline) -> tuple[Dataset, pd.DataFrame]:
+    """The task's data, and its training and validation rows."""
+    dataset = ingest(pipeline, pipeline.settings.data.source)
+    rows = assign_roles(dataset.index, pipeline.settings.data.holdout)
+    for role in (TRAIN, VAL):
+        require_every_class(rows, role, dataset.shards.classes)
+    return dataset, rows[rows["role"].isin([TRAIN, VAL])].reset_index(drop=True)
+
+
+def _build(source: Source, job: Job) -> dict[str, Any]:
+    # Annotations go to the workers through the store, so that the driver never holds them all.
+    rows_by_shard, records = {}, source.records()
+    while chunk := list(itertools.islice(records, _ROWS_PER_SHARD)):
+        name = f"{len(rows_by_shard):06}"
+        (job.folder / f"records/{name}.json").write_bytes(json.dumps(list(map(vars, chunk))).encode())
+        rows_by_shard[name] = len(chunk)
+    if not rows_by_shard:
+        raise UserError(f"{source.files} has no rows: its annotation files are empty.")
+
+    work = partial(_write_shard, source.files, job.folder)
+    rejects = list(itertools.chain.from_iterable(job.map(lambda: work, rows_by_shard).values()))
+    (job.folder / "records").delete()
+    (job.folder / _REJECTS).write_bytes(b"".join(json.dumps(reject).encode() + b"\n" for reject in rejects))
+    _check_rejects(rejects, sum(rows_by_shard.values()), job.folder)
+
+    parts = [(job.folder / _shard_file(name)).read_table(INDEX_COLUMNS) for name in rows_by_shard]
+    index = pa.concat_tables(parts).append_column(
+        "shard", [[_shard_file(name)] * len(part) for name, part in zip(rows_by_shard, parts, strict=True) if len(part)]
+    )
+    (job.folder / "index.parquet").write_table(index)
+    splits = index.to_pandas().groupby("split", sort=False)["label"]
+    return {
+        "classes": source.layout.classes,
+        "fingerprint": digest([source.layout.classes, *(_content(job.folder, name) for name in rows_by_shard)]),
+        "splits": {name: {"rows": len(labels), "positives": int((labels == 1).sum())} for name, labels in splits},
+        "rejected": len(rejects),
+    }
+
+
+def _shard_file(name: str) -> str:
+    return f"shards/{name}.parquet"
+
+
+def _content(folder: Location, name: str) -> str:
+    # A row's fingerprint ignores letter case, which a cased encoder does not.
+    return digest((folder / _shard_file(name)).read_table([*INDEX_COLUMNS, "caption", "ocr"]).to_pydict())
+
+
+def _write_shard(files: Files, folder: Location, name: str) -> list[dict[str, str]]:
+    table, rejects = read_rows(files, [Record(**fields) for fields in (folder / f"records/{name}.json").read_json()])
+    (folder / _shard_file(name)).write_table(table)
+    return rejects
+
+
+def _check_rejects(rejects: list[dict[str, str]], rows: int, folder: Location) -> None:
+    if len(rejects) > _MOST_REJECTED * rows:
+        (folder / "shards").delete()
+        kinds = Counter(reject["reason"].split()[-1] for reject in rejects)
+        typical = max(rejects, key=lambda reject: kinds[reject["reason"].split()[-1]])
+        raise UserError(
+            f"{len(rejects):,} of {rows:,} rows cannot be read, more than the {_MOST_REJECTED:.0%} allowed. For example "
+            f"{typical['origin']}: {typical['reason']}. Correct or remove them; {folder / _REJECTS} lists them all."
+        )

@@ -1,0 +1,52 @@
+"""Predict: a saved model on every row of a dataset, in this process."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from memeray.data.files import Files
+from memeray.data.rows import Meme, Record
+from memeray.data.source import load_meme
+from memeray.errors import RowError
+from memeray.inference.output import writer_for
+from memeray.inference.saved import Description
+from memeray.progress import Update, show_progress
+from memeray.stages.ingest import find_source
+from memeray.stages.pipeline import Pipeline
+from memeray.store.location import Location
+
+
+def predict(pipeline: Pipeline, model: Location, out: Location) -> dict[str, int]:
+    """Every row gives one row of `out`, in order. Returns how many, and how many could not be read."""
+    settings = pipeline.settings
+    Description.read(model)
+    source, write = find_source(pipeline, settings.data.source), writer_for(out)
+    # Only now, so that a wrong argument does not wait for torch.
+    from memeray.inference.detector import Detector
+    from memeray.models.compute import keep_freed_memory
+
+    keep_freed_memory()
+    detector = Detector(model, settings.precision, settings.cluster.micro_batch)
+    total, counts = sum(1 for _ in source.records()), Counter(rows=0, errors=0)
+
+    def batches() -> Iterator[list[dict[str, Any]]]:
+        records = source.records()
+        with show_progress("predict") as report:
+            while chunk := list(itertools.islice(records, detector.batch_size)):
+                predictions = detector.predict([_load(source.files, record) for record in chunk])
+                counts.update(rows=len(chunk), errors=sum(bool(prediction.error) for prediction in predictions))
+                report(Update(counts["rows"], total))
+                pairs = zip(chunk, predictions, strict=True)
+                yield [{"id": record.id, **asdict(prediction), "split": record.split} for record, prediction in pairs]
+
+    write(batches())
+    return dict(counts)
+
+
+def _load(files: Files, record: Record) -> Meme | RowError:
+    try:
+        return load_meme(files, record)
+    except RowError as error:
+        return RowError(f"{record.origin}: {error}")
