@@ -81,6 +81,8 @@ def _run(arguments: argparse.Namespace) -> None:
     settings = load_settings(arguments.recipe, arguments.data, arguments.settings)
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     from memeray.cli.summary import summarise
     from memeray.stages import commands

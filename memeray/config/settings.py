@@ -17,17 +17,17 @@ class Section(BaseModel):
 class Optimisation(Section):
     """What the one training loop needs, whatever it trains."""
 
-    epochs: int = Field(10, ge=1)
+    epochs: int = Field(default=10, ge=1)
     """Most passes over the training rows."""
-    batch_size: int = Field(32, ge=1)
+    batch_size: int = Field(default=32, ge=1)
     """Rows per update, over all workers together."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
     """Peak rate of AdamW. Unset, it is 1e-3, or 2e-5 for full tuning."""
-    warmup: float = Field(0.1, ge=0, lt=1)
+    warmup: float = Field(default=0.1, ge=0, lt=1)
     """Share of the steps over which the rate rises; it then falls linearly to zero."""
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     """AdamW's decay, on matrices only."""
-    max_grad_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
 
     @property
@@ -38,18 +38,18 @@ class Optimisation(Section):
 class Data(Section):
     source: str | None = None
     """The dataset: a folder or a zip, or `demo`. `--data` sets it."""
-    holdout: float = Field(0.1, ge=0, le=0.5)
+    holdout: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the training split held out when the source has no labelled test split."""
 
 
 class Dapt(Optimisation):
     data: str | None = None
     """The corpus, of which the training split is used. Unset, the student's training rows."""
-    epochs: int = Field(3, ge=0)
+    epochs: int = Field(default=3, ge=0)
     """Passes over the corpus. 0 skips DAPT."""
-    learning_rate: float = Field(5e-5, gt=0)
+    learning_rate: float = Field(default=5e-5, gt=0)
     """Peak rate of AdamW."""
-    mask_probability: float = Field(0.15, gt=0, le=1)
+    mask_probability: float = Field(default=0.15, gt=0, le=1)
     """Chance that a token is masked."""
 
 
@@ -58,19 +58,19 @@ class Teacher(Optimisation):
     """The frozen open_clip model: a hub name or a folder."""
     text_encoder: str | None = "FacebookAI/roberta-base"
     """The frozen Transformers encoder under the text classifier. Unset, the backbone's text tower."""
-    members: tuple[Member, ...] = Field(("alignment", "text"), min_length=1)
+    members: tuple[Member, ...] = Field(default=("alignment", "text"), min_length=1)
     """Whose logits are combined."""
     weights: Literal["equal", "fitted"] = "equal"
     """Average the members, or weight them by how they do on rows that they were not fitted on."""
-    folds: int = Field(1, ge=1, le=20)
+    folds: int = Field(default=1, ge=1, le=20)
     """With more than one, each training row is scored by members fitted on the other folds."""
-    neighbours: int = Field(20, ge=1)
+    neighbours: int = Field(default=20, ge=1)
     """How many labelled training memes vote."""
-    epochs: int = Field(20, ge=1)
+    epochs: int = Field(default=20, ge=1)
     """Most passes over the training rows, for each head."""
-    batch_size: int = Field(64, ge=1)
+    batch_size: int = Field(default=64, ge=1)
     """Rows per update."""
-    patience: int = Field(3, ge=1)
+    patience: int = Field(default=3, ge=1)
     """Epochs without a better validation AUROC before a head stops."""
 
 
@@ -81,17 +81,17 @@ class Student(Optimisation):
     """The pretrained model: a hub name or a folder."""
     head: HeadKind = "linear"
     """`linear` is Table 3's head, `mlp` is Eq. 3's."""
-    head_width: int | None = Field(None, ge=1)
+    head_width: int | None = Field(default=None, ge=1)
     """Of the `mlp` head's hidden layer. Unset, as wide as its input."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the head's input."""
     tuning: Literal["bitfit", "full"] = "bitfit"
     """Train biases, LayerNorms and the head, or every weight."""
-    top_blocks: int | None = Field(None, ge=0)
+    top_blocks: int | None = Field(default=None, ge=0)
     """Dual encoder: tune only this many blocks of each tower, and compute the rest once. Unset, all of them."""
-    short_side: int = Field(256, ge=1, le=1024)
+    short_side: int = Field(default=256, ge=1, le=1024)
     """ViLT: the picture's shorter side, in pixels."""
-    patience: int = Field(3, ge=1)
+    patience: int = Field(default=3, ge=1)
     """Epochs without a better validation AUROC before training stops."""
 
     @property
@@ -100,33 +100,33 @@ class Student(Optimisation):
 
 
 class Distill(Section):
-    tau: float = Field(0.7, ge=0, le=1)
+    tau: float = Field(default=0.7, ge=0, le=1)
     """τ: the teacher's confidence from which a row is distilled."""
-    temperature: float = Field(2.0, gt=0)
+    temperature: float = Field(default=2.0, gt=0)
     """T, applied to both the teacher's and the student's logits."""
-    weight: float = Field(0.5, ge=0)
+    weight: float = Field(default=0.5, ge=0)
     """λ. At 0 no teacher is run."""
-    ramp_epochs: int = Field(2, ge=0)
+    ramp_epochs: int = Field(default=2, ge=0)
     """Epochs over which λ comes into force."""
 
 
 class Cluster(Section):
     """Resources. They change a result only by rounding, so no artifact's key includes them."""
 
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     """Training workers, and actors in batch inference. Unset, one per GPU, or one on CPUs."""
-    gpus_per_worker: float | None = Field(None, ge=0, le=1)
+    gpus_per_worker: float | None = Field(default=None, ge=0, le=1)
     """Unset, 1 where the cluster shows a GPU."""
-    micro_batch: int = Field(32, ge=1)
+    micro_batch: int = Field(default=32, ge=1)
     """Most rows in one forward pass. A larger share of a batch is accumulated."""
-    checkpoint_seconds: float = Field(300, ge=0)
+    checkpoint_seconds: float = Field(default=300, ge=0)
     """Time between checkpoints within an epoch. Every epoch also ends with one."""
 
 
 class Settings(Section):
-    name: str = Field("memeray", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
+    name: str = Field(default="memeray", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
     """The MLflow experiment and the registered model."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides initial weights, row order, masks and dropout. It does not move the held-out rows."""
     precision: Precision = "auto"
     """Of the matrix products. `auto` is bf16 where the device has instructions for it."""

@@ -87,7 +87,7 @@ def open_files(uri: str) -> Files:
     files = Zip(location, location.info().mtime_ns)
     try:
         members = _archive(location, files.modified).infolist()
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, ValueError):
         raise UserError(
             f"{location} is neither a folder nor a whole zip. Name the dataset's unpacked folder."
         ) from None

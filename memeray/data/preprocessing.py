@@ -24,6 +24,7 @@ Preprocessor = Callable[[Meme], Example]
 _VILT_TOKENS = 40
 # Far past any model's token limit, and keeps a megabyte of text from costing seconds.
 _MAX_CHARACTERS = 10_000
+_MAX_ASPECT = 50
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
@@ -37,6 +38,12 @@ def load_tokenizer(folder: Path, max_tokens: int) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.enable_truncation(max_tokens)
     return tokenizer
+
+
+def token_id(tokenizer: Tokenizer, token: str) -> int:
+    if (found := tokenizer.token_to_id(token)) is None:
+        raise UserError(f"The backbone's tokenizer.json has no {token} token. Use the one that the model came with.")
+    return found
 
 
 def vilt_size(width: int, height: int, short_side: int, patch: int) -> tuple[int, int]:
@@ -59,8 +66,8 @@ class ViltPreprocessor:
         self.patch = config["patch_size"]
         self.tokenizer = load_tokenizer(folder, min(_VILT_TOKENS, config["max_position_embeddings"]))
         added = self.tokenizer.get_added_tokens_decoder()
-        self.special_ids = [token_id for token_id, token in added.items() if token.special]
-        self.mask_id = self.tokenizer.token_to_id("[MASK]")
+        self.special_ids = [number for number, token in added.items() if token.special]
+        self.mask_id = token_id(self.tokenizer, "[MASK]")
 
     def __call__(self, meme: Meme) -> Example:
         picture = decode_picture(meme.image)
@@ -115,20 +122,21 @@ class ClipPreprocessor:
 
     def _pad_id(self, folder: Path) -> int:
         token = read_config(folder, "tokenizer_config.json")["pad_token"]
-        return self.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+        return token_id(self.tokenizer, token["content"] if isinstance(token, dict) else token)
 
     def _resize(self, picture: Image.Image) -> Image.Image:
         square = (self.side, self.side)
         if self.resize_mode == "squash":
             return picture.resize(square, self.resampling)
-        # Resizing only the part that the centre crop keeps spares a thin strip from growing to gigabytes.
-        box = []
-        for length in picture.size:
-            resized = int(self.side * length / min(picture.size))
-            start = round((resized - self.side) / 2)
-            box.append((start * length / resized, min(length, (start + self.side) * length / resized)))
-        (left, right), (top, bottom) = box
-        return picture.resize(square, self.resampling, box=(left, top, right, bottom))
+        # Uncut, a thin strip would grow to gigabytes of which the crop keeps one square.
+        picture = _centre(picture, *(min(length, _MAX_ASPECT * min(picture.size)) for length in picture.size))
+        width, height = (int(self.side * length / min(picture.size)) for length in picture.size)
+        return _centre(picture.resize((width, height), self.resampling), *square)
+
+
+def _centre(picture: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
+    return picture.crop((left, top, left + width, top + height))
 
 
 class TextPreprocessor:

@@ -43,7 +43,7 @@ def map_shards(
     connect()
     import ray.data
 
-    dataset = ray.data.from_items(list(shards), override_num_blocks=len(shards))
+    dataset: Any = ray.data.from_items(list(shards), override_num_blocks=len(shards))
     if pool is None:
 
         def call(row: dict[str, str]) -> dict[str, str]:
@@ -52,14 +52,14 @@ def map_shards(
         dataset = dataset.map(call)
     else:
         dataset = dataset.map(
-            _Caller,  # type: ignore[arg-type]
+            _Caller,
             fn_constructor_args=(make_work, pool.cpus),
             compute=ray.data.ActorPoolStrategy(size=min(pool.workers, len(shards)), max_tasks_in_flight_per_actor=2),
             num_cpus=pool.cpus,
             num_gpus=pool.gpus,
         )
     for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for row in block.to_pylist():  # type: ignore[union-attr]
+        for row in block.to_pylist():
             outcome = json.loads(row["outcome"])
             if "mistake" in outcome:
                 raise UserError(outcome["mistake"])

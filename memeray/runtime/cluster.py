@@ -2,8 +2,11 @@
 
 import logging
 import os
-import warnings
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from memeray.config import settings as config
 from memeray.errors import UserError
@@ -37,13 +40,28 @@ def connect() -> None:
     # Without an address Ray would attach to any cluster, living or dead, that left its address file behind.
     embedded = {"address": "local", "include_dashboard": False}
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _stderr_discarded():
             ray.init(
                 **({"address": address} if address else embedded), logging_level=logging.ERROR, log_to_driver=False
             )
     except ConnectionError as error:
         raise UserError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {error}") from None
     configure_ray_data()
+
+
+@contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    """Ray's C++ core greets the terminal while it starts, past Python's logging. Failures still raise."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(original, 2)
+        os.close(original)
 
 
 def configure_ray_data() -> None:

@@ -7,6 +7,7 @@ that depends on the number of workers and on where a run resumed.
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,13 +38,13 @@ class RayFeed:
             yield from self.examples(batches)
             return
         plan = [{"ranges": json.dumps(list(self.examples.ranges(batch)))} for batch in batches]
-        dataset = ray.data.from_items(plan, override_num_blocks=min(len(plan), 1 + size // _BYTES_PER_TASK))
+        dataset: Any = ray.data.from_items(plan, override_num_blocks=min(len(plan), 1 + size // _BYTES_PER_TASK))
         options = dataset.context.execution_options
         options.preserve_order = True
         options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=8 * _BYTES_PER_TASK)
         # The tasks only wait for storage. Reserving no CPU, they run even when the workers hold them all.
         dataset = dataset.map_batches(
-            _read_batches,  # type: ignore[arg-type]
+            _read_batches,
             fn_args=(self.examples.folder,),
             batch_size=None,
             batch_format="pyarrow",

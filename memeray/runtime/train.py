@@ -95,8 +95,8 @@ def train_on_workers(training: Training, resources: Resources, scratch: Location
             is_first = train.get_context().get_world_rank() == 0
             return _attempt(training, resources.cpus, remote_report if is_first else ignore)
 
-        trainer = TorchTrainer(
-            on_worker,
+        trainer: Any = TorchTrainer(
+            on_worker,  # type: ignore[arg-type]
             torch_config=TorchConfig(backend="nccl" if resources.gpus else "gloo"),
             scaling_config=train.ScalingConfig(
                 num_workers=resources.workers,

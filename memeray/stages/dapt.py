@@ -32,7 +32,7 @@ def dapt(pipeline: Pipeline) -> Artifact:
     if not settings.dapt.epochs:
         raise UserError("These settings have no DAPT (dapt.epochs=0). It needs ViLT and at least one epoch.")
     reader, uri = student_reader(pipeline), settings.dapt.data or settings.data.source
-    corpus = _corpus(pipeline, uri)
+    corpus = corpus_rows(pipeline, uri)
     inputs = prepare_inputs(pipeline, uri, reader)
     spec = Spec(
         "dapt",
@@ -51,7 +51,7 @@ def dapt(pipeline: Pipeline) -> Artifact:
     return pipeline.make(spec, build, [inputs])
 
 
-def _corpus(pipeline: Pipeline, uri: str | None) -> pd.DataFrame:
+def corpus_rows(pipeline: Pipeline, uri: str | None) -> pd.DataFrame:
     """The training split, labelled or not, less the task's validation and held-out memes and their copies."""
     data = pipeline.settings.data
     index = ingest(pipeline, uri).index

@@ -69,7 +69,8 @@ def labelled_rows(pipeline: Pipeline) -> tuple[Dataset, pd.DataFrame]:
 
 def _build(source: Source, job: Job) -> dict[str, Any]:
     # Annotations go to the workers through the store, so that the driver never holds them all.
-    rows_by_shard, records = {}, source.records()
+    rows_by_shard: dict[str, int] = {}
+    records = source.records()
     while chunk := list(itertools.islice(records, _ROWS_PER_SHARD)):
         name = f"{len(rows_by_shard):06}"
         (job.folder / f"records/{name}.json").write_bytes(json.dumps(list(map(vars, chunk))).encode())
@@ -118,6 +119,7 @@ def _check_rejects(rejects: list[dict[str, str]], rows: int, folder: Location) -
         kinds = Counter(reject["reason"].split()[-1] for reject in rejects)
         typical = max(rejects, key=lambda reject: kinds[reject["reason"].split()[-1]])
         raise UserError(
-            f"{len(rejects):,} of {rows:,} rows cannot be read, more than the {_MOST_REJECTED:.0%} allowed. For example "
-            f"{typical['origin']}: {typical['reason']}. Correct or remove them; {folder / _REJECTS} lists them all."
+            f"{len(rejects):,} of {rows:,} rows cannot be read, more than the {_MOST_REJECTED:.0%} allowed. "
+            f"For example {typical['origin']}: {typical['reason']}. "
+            f"Correct or remove them; {folder / _REJECTS} lists them all."
         )

@@ -45,8 +45,7 @@ def student(pipeline: Pipeline) -> Artifact:
         "student",
         1,
         settings.model_dump(
-            include={"seed": True, "precision": True, "student": True, "data": {"holdout"}}
-            | ({"distill": True} if distils else {}),
+            include={"seed": True, "precision": True, "student": True, "data": {"holdout"}, "distill": distils},
             exclude={"student": {"backbone"}},
         ),
         {artifact.spec.stage: artifact.key for artifact in upstream} | {"backbone": reader.pretrained.revision},

@@ -34,7 +34,7 @@ def fit_teacher(
     if any((folds[train] == fold).all() for fold in range(settings.folds)):
         raise UserError(f"There are too few different training memes for teacher.folds={settings.folds}. Set it to 1.")
     ((first,),) = task.feed([train[:1]])
-    widths = {name: len(first[name]) for name in ("image", "text", "sentence") if name in first}
+    widths = {name: len(embedding) for name, embedding in first.items() if name != "tokens"}
     shape = TeacherShape(settings.members, settings.folds, settings.neighbours, task.classes, widths)
     bank = _bank(task, train, folds, widths["image"]) if "neighbours" in settings.members else None
     torch.manual_seed(seed)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from memeray.data.pictures import decode_picture
+from memeray.errors import RowError
+from tests.helpers import encoded, noise
+
+
+@pytest.mark.parametrize(
+    ("content", "colour"),
+    [
+        (encoded(Image.new("L", (4, 4), 90)), (90, 90, 90)),
+        (encoded(Image.new("I;16", (4, 4), 90 * 257)), (90, 90, 90)),
+        (encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), (255, 255, 255)),
+        (encoded(Image.new("P", (4, 4), 0), "GIF", transparency=0), (255, 255, 255)),
+        (encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
+        (encoded(Image.new("RGB", (4, 4), (9, 99, 199)), "WEBP", lossless=True), (9, 99, 199)),
+    ],
+    ids=["grey", "16-bit", "transparent", "transparent palette", "CMYK", "WebP"],
+)
+def test_every_mode_gives_the_colour_that_a_person_sees(content, colour):
+    np.testing.assert_allclose(decode_picture(content), np.broadcast_to(colour, (4, 4, 3)), atol=2)
+
+
+def test_a_rotated_photograph_comes_upright():
+    upright, exif = noise(6, 4), Image.Exif()
+    exif[0x0112] = 6
+    np.testing.assert_array_equal(decode_picture(encoded(upright.rotate(90, expand=True), exif=exif)), upright)
+
+
+def test_too_many_pixels_are_refused():
+    with pytest.raises(RowError, match="limit of 80,000,000"):
+        decode_picture(encoded(Image.new("1", (9000, 9000))))
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF"])
+def test_a_corrupted_file_decodes_or_is_a_row_error(format):
+    whole, generator, refused = encoded(noise(16, 16), format), np.random.default_rng(0), 0
+    for _ in range(100):
+        content = bytearray(whole[: generator.integers(1, 2 * len(whole))])
+        content[generator.integers(min(len(content), 60))] = generator.integers(256)
+        try:
+            assert decode_picture(bytes(content)).mode == "RGB"
+        except RowError:
+            refused += 1
+    assert refused

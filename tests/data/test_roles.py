@@ -1,0 +1,65 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from memeray.data.randomness import hash_text, row_seeds, uniform
+from memeray.data.roles import assign_roles
+from memeray.data.shards import positions
+
+
+def index_of(splits, unlabelled=()):
+    return pd.DataFrame(
+        {
+            "split": split,
+            "id": str(n),
+            "label": None if split in unlabelled else n % 4 // 3,
+            "fingerprint": f"{split}{n}",
+        }
+        for split, count in splits.items()
+        for n in range(count)
+    )
+
+
+def roles_by_split(rows):
+    return rows.groupby(["split", "role"]).size().to_dict()
+
+
+def test_a_labelled_test_split_is_held_out_and_train_stays_whole():
+    index = index_of({"train": 40, "dev_seen": 8, "dev_unseen": 8, "test_seen": 12, "test_unseen": 12})
+    expected = {("train", "train"): 40, ("dev_seen", "val"): 8, ("test_seen", "held_out"): 12}
+    assert roles_by_split(assign_roles(index, 0.1)) == expected
+
+
+def test_without_one_a_stratified_share_of_train_is_held_out():
+    rows = assign_roles(index_of({"train": 400, "dev": 8, "test": 9}, unlabelled=["test"]), 0.1)
+    assert roles_by_split(rows) == {("train", "train"): 360, ("train", "held_out"): 40, ("dev", "val"): 8}
+    assert rows.loc[rows["role"] == "held_out", "label"].sum() == 10
+
+
+@given(st.lists(st.integers(0, 30), min_size=10, max_size=80), st.floats(0, 0.5), st.randoms())
+def test_held_out_rows_have_no_copy_in_another_role_and_ignore_row_order(memes, share, random):
+    index = index_of({"train": len(memes) - 4, "val": 4}).assign(fingerprint=list(map(str, memes)))
+    rows = assign_roles(index, share)
+    held_out = rows[rows["role"] == "held_out"]
+    assert not set(held_out["fingerprint"]) & set(rows.loc[rows["role"] != "held_out", "fingerprint"])
+    shuffled = assign_roles(index.sample(frac=1, random_state=random.getrandbits(30)), share)
+    assert set(shuffled.loc[shuffled["role"] == "held_out", "id"]) == set(held_out["id"])
+
+
+def test_joins_go_by_split_and_id_and_refuse_lost_or_doubled_rows():
+    stored = index_of({"train": 3, "val": 3})
+    assert positions(stored.iloc[[4, 1]], stored).tolist() == [4, 1]
+    with pytest.raises(ValueError, match="missing"):
+        positions(stored, stored.iloc[1:])
+    with pytest.raises(ValueError, match="twice"):
+        positions(stored, pd.concat([stored, stored]))
+
+
+def test_draws_are_uniform_and_differ_with_row_seed_and_epoch():
+    hashes = hash_text(map(str, range(2000)))
+    draws = [uniform(row_seeds(hashes, seed, epoch), 10).ravel() for seed, epoch in [(0, 0), (0, 1), (1, 0)]]
+    np.testing.assert_allclose(np.histogram(draws[0], 5, (0, 1))[0], 4000, rtol=0.06)
+    np.testing.assert_allclose(np.corrcoef([*draws, np.roll(draws[0], 1)]), np.eye(4), atol=0.03)
+    np.testing.assert_array_equal(uniform(row_seeds(hashes[7:8], 0, 0), 10)[0], draws[0][70:80])

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from scipy.special import expit, logit
+from sklearn.metrics import f1_score
+
+from memeray.evaluation.calibrate import fit_calibration
+from memeray.evaluation.coverage import coverage_table
+from memeray.evaluation.metrics import auroc, auroc_interval, calibration_error, describe
+from memeray.inference.calibration import Calibration
+
+
+def as_logits(margins):
+    return np.column_stack([np.zeros(len(margins)), margins])
+
+
+def test_figures_on_a_case_worked_by_hand():
+    labels, probabilities = np.array([0, 0, 1, 1, 1]), np.array([0.15, 0.65, 0.35, 0.62, 0.95])
+    figures = describe(labels, as_logits(logit(probabilities)), Calibration())
+    expected = {"rows": 5, "auroc": 4 / 6, "f1": 2 / 3, "accuracy": 0.6, "calibration_error": 1.12 / 5}
+    assert {name: figures[name] for name in expected} == pytest.approx(expected)
+
+
+def test_rows_of_one_class_have_no_auroc():
+    assert "auroc" not in describe(np.zeros(3, dtype=int), as_logits([0.0, 1, 2]), Calibration())
+
+
+def test_interval_agrees_with_scipys_bootstrap_when_scores_tie():
+    generator = np.random.default_rng(0)
+    labels = (np.arange(180) < 60).astype(int)
+    scores = np.round(generator.normal(labels))
+
+    def area(positives, negatives, axis):
+        return stats.mannwhitneyu(positives, negatives, axis=axis).statistic / (60 * 120)
+
+    expected = stats.bootstrap((scores[:60], scores[60:]), area, n_resamples=4000, method="percentile", rng=generator)
+    assert auroc_interval(labels, scores) == pytest.approx(tuple(expected.confidence_interval), abs=0.008)
+
+
+def test_calibration_recovers_true_probabilities():
+    generator = np.random.default_rng(0)
+    odds = generator.normal(-1, 1.5, 20_000)
+    labels = (generator.logistic(size=len(odds)) < odds).astype(int)
+    probabilities = fit_calibration(labels, as_logits(30 * odds + 9)).probabilities(as_logits(30 * odds + 9))
+    np.testing.assert_allclose(probabilities, expit(odds), atol=0.02)
+    assert calibration_error(labels, probabilities) < 0.01
+
+
+@given(st.lists(st.integers(-20, 20), min_size=4, max_size=30), st.integers(0, 1000))
+def test_calibration_keeps_the_ranking_and_its_threshold_is_best_for_f1(margins, seed):
+    labels, logits = np.random.default_rng(seed).permutation(len(margins)) % 2, as_logits(margins)
+    calibration = fit_calibration(labels, logits)
+    probabilities = calibration.probabilities(logits)
+    assert auroc(labels, probabilities) == pytest.approx(auroc(labels, np.array(margins)))
+    best = max(2 * (labels * flagged).sum() / (labels + flagged).sum() for flagged in logits[:, 1] >= logits[:, 1:])
+    assert f1_score(labels, calibration.decisions(probabilities)) == pytest.approx(best)
+
+
+def test_coverage_table():
+    table = coverage_table(np.array([0, 0, 0, 1]), as_logits([-3, -0.1, 4, 1.6]), temperature=2)
+    by_tau = {row["tau"]: (row["coverage"], row["accuracy"]) for row in table}
+    assert (by_tau[0.5], by_tau[0.7], by_tau[0.9]) == ((1, 0.75), (0.5, 0.5), (0, None))
