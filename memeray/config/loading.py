@@ -10,10 +10,11 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from memeray.config.settings import Section, Settings
+from memeray.config.settings import Section, Settings, flatten
 from memeray.errors import UserError
 
 _SHIPPED = resources.files("memeray.recipes")
+_DATA_KEYS = ("data.source", "dapt.data")
 
 
 def recipe_names() -> list[str]:
@@ -33,7 +34,7 @@ def load_settings(recipe: str | None = None, data: str | None = None, overrides:
     given = dict(map(_parse_override, overrides))
     if data is not None:
         given["data.source"] = data
-    default_recipe = "demo" if given.get("data.source") in (None, "demo") else "paper"
+    default_recipe = "demo" if all(given.get(key) in (None, "demo") for key in _DATA_KEYS) else "paper"
     values = _read_recipe(recipe or default_recipe) | given
 
     known = [key for key, _ in fields()]
@@ -76,7 +77,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
 def _read_recipe(recipe: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The recipe's values by dotted key, over those of the recipe that it extends."""
     if recipe in recipe_names():
-        return _flatten(yaml.safe_load(_SHIPPED.joinpath(f"{recipe}.yaml").read_bytes()))
+        return flatten(yaml.safe_load(_SHIPPED.joinpath(f"{recipe}.yaml").read_bytes()))
     folder = children[-1].parent if children else Path()
     path = (folder / Path(recipe).expanduser()).resolve()
     if not path.is_file():
@@ -89,11 +90,4 @@ def _read_recipe(recipe: str, children: tuple[Path, ...] = ()) -> dict[str, Any]
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict) or "extends" not in content:
         raise UserError(f"{path} needs a line such as `extends: paper`, naming the recipe that it changes.")
-    return _read_recipe(str(content.pop("extends")), (*children, path)) | _flatten(content)
-
-
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
+    return _read_recipe(str(content.pop("extends")), (*children, path)) | flatten(content)

@@ -1,6 +1,7 @@
 """Every setting, with its range. The defaults are the paper's method."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -8,6 +9,16 @@ Precision = Literal["auto", "bf16", "float32"]
 Architecture = Literal["vilt", "dual_encoder"]
 HeadKind = Literal["linear", "mlp"]
 Member = Literal["alignment", "text", "neighbours"]
+
+_NAMES = {"data.source", "dapt.data", "student.backbone", "teacher.backbone", "teacher.text_encoder"}
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values under dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
 
 
 class Section(BaseModel):
@@ -136,6 +147,18 @@ class Settings(Section):
     student: Student = Student()
     distill: Distill = Distill()
     cluster: Cluster = Cluster()
+
+    def pick(self, *keys: str) -> dict[str, Any]:
+        """These settings, or whole sections, by dotted key: what an artifact's key covers."""
+        return {key: value for key, value in self._under(keys).items() if key not in _NAMES}
+
+    def names(self, *keys: str) -> dict[str, Any]:
+        """What `pick` leaves out: the names of data and models, which count by their content."""
+        return {key: value for key, value in self._under(keys).items() if key in _NAMES}
+
+    def _under(self, keys: tuple[str, ...]) -> dict[str, Any]:
+        flat = flatten(self.model_dump(mode="json"))
+        return {key: value for key, value in flat.items() if key in keys or key.partition(".")[0] in keys}
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

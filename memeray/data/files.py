@@ -1,5 +1,6 @@
 """A dataset's files, in a folder or in a zip."""
 
+import errno
 import functools
 import io
 import posixpath
@@ -14,6 +15,9 @@ from memeray.errors import RowError, UserError
 from memeray.store.location import Location
 
 MAX_ROW_FILE_BYTES = 64 * 2**20
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+UNREADABLE = (zipfile.BadZipFile, zlib.error, PermissionError)
+"""What is wrong with one file. Other errors, such as a failing disk, must not pass for a bad row."""
 
 
 class Files(Protocol):
@@ -38,7 +42,12 @@ class Folder:
         return io.BufferedReader((self.location / name).open())
 
     def stamp(self, name: str) -> tuple[int, int] | None:
-        info = (self.location / name).info()
+        try:
+            info = (self.location / name).info()
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                return None
+            raise UserError(f"Cannot look at {self.location / name}: {error}.") from None
         return (info.size, info.mtime_ns) if info.is_file else None
 
     def subfolders(self) -> list["Folder"]:
@@ -93,6 +102,8 @@ def open_files(uri: str) -> Files:
         ) from None
     if any(member.flag_bits & 1 for member in members):
         raise UserError(f"{location} is protected by a password. Unpack it, and name the folder.")
+    if any(member.compress_type not in _ZIP_METHODS for member in members):
+        raise UserError(f"{location} is compressed in a way that Python cannot read. Unpack it, and name the folder.")
     return files
 
 
@@ -114,5 +125,5 @@ def read_row_file(files: Files, name: str) -> bytes:
             raise RowError(f"{name} is larger than the limit of {MAX_ROW_FILE_BYTES >> 20} MB")
         with files.open(name) as file:
             return file.read()
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise RowError(f"{name} is damaged in the zip ({error})") from None
+    except UNREADABLE as error:
+        raise RowError(f"{name} cannot be read ({error})") from None

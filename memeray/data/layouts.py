@@ -159,7 +159,7 @@ def _read_mmhs(files: Files, splits: dict[str, str]) -> Iterator[Record]:
             yield Record(split, tweet_id, origin, error=f"the id is not in {_MMHS_ANNOTATIONS}")
 
 
-_HATEFUL_MEMES_SPLITS = ("train", "dev", "dev_seen", "dev_unseen", "test", "test_seen", "test_unseen")
+_HATEFUL_MEMES_SPLITS = ("train", "val", "dev", "dev_seen", "dev_unseen", "test", "test_seen", "test_unseen")
 
 LAYOUTS = (
     Layout(

@@ -11,18 +11,19 @@ _TEST_SPLITS = ("test", "test_seen", "test_unseen")
 
 
 def validation_split(index: pd.DataFrame) -> str | None:
-    return _first_labelled(index, _VALIDATION_SPLITS)
+    return _first_labelled(index, _VALIDATION_SPLITS, more_than=0)
 
 
-def _first_labelled(index: pd.DataFrame, splits: tuple[str, ...]) -> str | None:
-    labelled = set(index.loc[index["label"].notna(), "split"])
-    return next((split for split in splits if split in labelled), None)
+def _first_labelled(index: pd.DataFrame, splits: tuple[str, ...], more_than: float) -> str | None:
+    labelled_share = index["label"].notna().groupby(index["split"]).mean()
+    return next((split for split in splits if labelled_share.get(split, 0) > more_than), None)
 
 
 def assign_roles(index: pd.DataFrame, holdout: float) -> pd.DataFrame:
     """The labelled rows that have a role, with a `role` column."""
     rows = index[index["label"].notna()].astype({"label": "int64"})
-    test_split = _first_labelled(rows, _TEST_SPLITS)
+    # A few stray labels must not make an unlabelled test split the whole held-out set.
+    test_split = _first_labelled(index, _TEST_SPLITS, more_than=0.5)
     role = rows["split"].map({"train": TRAIN, validation_split(rows): VAL, test_split: HELD_OUT})
     if test_split is None:
         kept_back = _held_out_fingerprints(rows[role == TRAIN], rows[role == VAL], holdout)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from memeray.data.files import Files, open_files, read_row_file
+from memeray.data.files import UNREADABLE, Files, open_files, read_row_file
 from memeray.data.layouts import LAYOUTS, Layout, parse_entry, text_field
 from memeray.data.rows import Meme, Record
 from memeray.errors import RowError, UserError
@@ -18,12 +18,18 @@ class Source:
     def records(self) -> Iterator[Record]:
         """One for every row, the unreadable ones included."""
         seen = set()
-        for record in self.layout.read(self.files, self.layout.splits_in(self.files)):
+        for record in self._as_annotated():
             if not record.error and (record.split, record.id) in seen:
                 yield replace(record, error="an earlier row of this split has the same id")
             else:
                 seen.add((record.split, record.id))
                 yield record
+
+    def _as_annotated(self) -> Iterator[Record]:
+        try:
+            yield from self.layout.read(self.files, self.layout.splits_in(self.files))
+        except UNREADABLE as error:
+            raise UserError(f"Cannot read the annotations of {self.files}: {error}.") from None
 
     def fingerprint(self) -> str:
         """Changes with any row or any row's file, without reading the pictures."""

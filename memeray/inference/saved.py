@@ -35,7 +35,10 @@ class Description:
     def read(cls, folder: Location) -> "Description":
         if not (folder / DESCRIPTION).is_file():
             raise UserError(f"{folder} is not a memeray model: it has no {DESCRIPTION}. Pass what `student` printed.")
-        stored = (folder / DESCRIPTION).read_json()
+        try:
+            stored = (folder / DESCRIPTION).read_json()
+        except ValueError:
+            raise UserError(f"{folder / DESCRIPTION} is damaged. Copy the model again.") from None
         check_format(stored["format"], FORMAT, folder)
         calibration = Calibration(**stored["calibration"])
         return cls(Encoder(**stored["encoder"]), stored["head"], tuple(stored["classes"]), calibration)

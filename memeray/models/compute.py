@@ -1,6 +1,7 @@
 """The device and the precision that a process computes with."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +25,9 @@ class Compute:
 
     @classmethod
     def find(cls, precision: Precision, device: torch.device | None = None) -> "Compute":
-        device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        # CUDA reads the variable only once, which may have been before the worker set it.
+        has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.is_available()
+        device = device or torch.device("cuda" if has_gpu else "cpu")
         bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(device))
         return cls(device, torch.bfloat16 if bf16 else torch.float32)
 

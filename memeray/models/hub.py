@@ -1,9 +1,13 @@
 """Pretrained models, named by hub name or folder and pinned to one revision."""
 
 import hashlib
+import json
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+
+import safetensors
 
 from memeray.errors import UserError
 from memeray.store.artifacts import digest
@@ -19,6 +23,7 @@ class Format:
 
     library: str
     config: str
+    tokenizer: tuple[str, ...]
     weights: tuple[str, str]
     """The safetensors file, then the older one that is read only in its absence."""
 
@@ -26,8 +31,13 @@ class Format:
         return next((folder / name for name in self.weights if (folder / name).is_file()), None)
 
 
-TRANSFORMERS = Format("Transformers", "config.json", ("model.safetensors", "pytorch_model.bin"))
-OPEN_CLIP = Format("open_clip", "open_clip_config.json", ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"))
+TRANSFORMERS = Format("Transformers", "config.json", ("tokenizer.json",), ("model.safetensors", "pytorch_model.bin"))
+OPEN_CLIP = Format(
+    "open_clip",
+    "open_clip_config.json",
+    ("tokenizer.json", "tokenizer_config.json"),
+    ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:
     if on_hub:
         try:
             folder = _download(name, format, None)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # The hub's client lets its HTTP library's own errors through.
             cause = str(error).strip().partition("\n")[0]
             raise UserError(
                 f"Cannot download {name} from the Hugging Face hub ({cause}). Copy its files to this machine, "
@@ -63,12 +73,26 @@ def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:
         raise UserError(f"{setting}={name} is neither a folder nor a name on the Hugging Face hub.")
 
     weights = format.weights_in(folder) or folder / format.weights[0]
-    for file in (folder / format.config, folder / "tokenizer.json", weights):
+    for file in (*(folder / name for name in (format.config, *format.tokenizer)), weights):
         if not file.is_file():
             raise UserError(f"{setting}={name} has no {file.name}. It must be a whole {format.library} model.")
+        if not _is_whole(file):
+            raise UserError(f"{file} is cut short, damaged or only a Git LFS pointer. Download it again.")
     if on_hub:
         return Pretrained(name, format, folder.name)
     return Pretrained(str(location), format, fingerprint_files([*descriptions(folder), weights]))
+
+
+def _is_whole(file: Path) -> bool:
+    if file.suffix == ".bin":
+        return zipfile.is_zipfile(file)
+    try:
+        if file.suffix == ".json":
+            return isinstance(json.loads(file.read_bytes()), dict)
+        with safetensors.safe_open(file, "np"):
+            return True
+    except (ValueError, safetensors.SafetensorError):
+        return False
 
 
 def descriptions(folder: Path) -> list[Path]:

@@ -15,4 +15,4 @@ student:
   head: mlp
   head_width: 256
   dropout: 0.5
-  epochs: 6
+  epochs: 4

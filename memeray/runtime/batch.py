@@ -16,16 +16,16 @@ Work = Callable[[str], Any]
 
 
 class _Caller:
-    def __init__(self, make_work: Callable[[], Work], torch_threads: int | None) -> None:
-        self.make_work, self.torch_threads = make_work, torch_threads
+    def __init__(self, make_work: Callable[[], Work], pool: Resources | None) -> None:
+        self.make_work, self.pool = make_work, pool
         self.work: Work | None = None
 
     def __call__(self, row: dict[str, str]) -> dict[str, str]:
         try:
             # Made here and not in the constructor, whose errors Ray answers by restarting the actor.
             if self.work is None:
-                if self.torch_threads:
-                    start_torch(self.torch_threads)
+                if self.pool:
+                    start_torch(self.pool)
                 self.work = self.make_work()
             outcome = {"result": self.work(row["item"]), "memory": peak_memory()}
         except UserError as error:
@@ -53,7 +53,7 @@ def map_shards(
     else:
         dataset = dataset.map(
             _Caller,
-            fn_constructor_args=(make_work, pool.cpus),
+            fn_constructor_args=(make_work, pool),
             compute=ray.data.ActorPoolStrategy(size=min(pool.workers, len(shards)), max_tasks_in_flight_per_actor=2),
             num_cpus=pool.cpus,
             num_gpus=pool.gpus,

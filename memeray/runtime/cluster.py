@@ -10,6 +10,7 @@ from pathlib import Path
 
 from memeray.config import settings as config
 from memeray.errors import UserError
+from memeray.progress import say
 
 _CPUS_PER_GPU_WORKER = 2
 
@@ -26,7 +27,6 @@ def connect() -> None:
     """Does nothing the second time, so that a run with nothing to compute never starts Ray."""
     # Ray reads these when it is imported.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")
     # Ray's C++ core prints to the terminal, with a false alarm for every actor pool that Ray Data starts.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     address = os.environ.get("RAY_ADDRESS")
@@ -44,8 +44,13 @@ def connect() -> None:
             ray.init(
                 **({"address": address} if address else embedded), logging_level=logging.ERROR, log_to_driver=False
             )
-    except ConnectionError as error:
-        raise UserError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+    except (ConnectionError, ValueError) as error:
+        if not address:
+            raise
+        raise UserError(
+            f"Cannot join a Ray cluster at RAY_ADDRESS={address} ({str(error).splitlines()[0]}). Give the head's "
+            "HOST:PORT, use `ray job submit` for an http:// address, or unset it to run on this machine."
+        ) from None
     configure_ray_data()
 
 
@@ -88,11 +93,14 @@ def plan_resources(settings: config.Cluster, nodes: list[dict[str, float]], can_
     cpus, gpus = sum(node_cpus), sum(node.get("GPU", 0) for node in nodes)
     gpus_each = float(gpus > 0) if settings.gpus_per_worker is None else settings.gpus_per_worker
     workers = settings.workers or (max(1, int(gpus)) if gpus_each else 1)
-    if not can_grow and (workers > cpus or workers * gpus_each > gpus):
-        raise UserError(
-            f"{workers} workers with a CPU and {gpus_each:g} GPUs each were asked for, and this machine has {cpus} "
-            f"CPUs and {gpus:g} GPUs. Lower cluster.workers or cluster.gpus_per_worker."
-        )
+    if workers > cpus or workers * gpus_each > gpus:
+        asked = f"{workers} workers with a CPU and {gpus_each:g} GPUs each were asked for"
+        if not can_grow:
+            raise UserError(
+                f"{asked}, and this machine has {cpus} CPUs and {gpus:g} GPUs. "
+                "Lower cluster.workers or cluster.gpus_per_worker."
+            )
+        say(f"{asked}, and the cluster has {cpus} CPUs and {gpus:g} GPUs. The job will wait for more nodes.")
     most = _CPUS_PER_GPU_WORKER if gpus_each else max(node_cpus)
     fitting = (each for each in range(most, 1, -1) if sum(own // each for own in node_cpus) >= workers)
     return Resources(workers, next(fitting, 1), gpus_each)

@@ -4,9 +4,12 @@ The loop decides which rows make each batch. Ray's own split and shuffle would d
 that depends on the number of workers and on where a run resumed.
 """
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,7 @@ from memeray.data.examples import Examples, parse_documents, read_documents
 from memeray.data.preprocessing import Example
 from memeray.store.location import Location
 
-_BYTES_PER_TASK = 32 * 2**20
+_TASKS_PER_WINDOW = 8
 _READERS = 2
 
 
@@ -27,21 +30,39 @@ def _read_batches(plan: pa.Table, folder: Location) -> pa.Table:
 
 @dataclass(frozen=True)
 class RayFeed:
+    """Reads a window of batches while the worker uses the one before.
+
+    Not one long pipeline: held back by a slower consumer, Ray Data's scheduler spins, which halved the training rate.
+    """
+
     examples: Examples
+    window_bytes: int = 256 * 2**20
 
     def __call__(self, batches: Sequence[np.ndarray]) -> Iterator[list[Example]]:
-        import ray.data
-
-        size = sum(int(self.examples.index["size"].to_numpy()[batch].sum()) for batch in batches)
-        if size <= _BYTES_PER_TASK:
+        row_sizes = self.examples.index["size"].to_numpy()
+        ends = np.cumsum([row_sizes[batch].sum() for batch in batches])
+        if not batches or ends[-1] <= self.window_bytes // _TASKS_PER_WINDOW:
             # Starting a pipeline takes longer than reading this little.
             yield from self.examples(batches)
             return
+        grouped = itertools.groupby(zip(ends // self.window_bytes, batches, strict=True), key=itemgetter(0))
+        windows = [[batch for _, batch in window] for _, window in grouped]
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader.submit(self._read, windows[0])
+            for following in [*windows[1:], None]:
+                blocks = ahead.result()
+                if following:
+                    ahead = reader.submit(self._read, following)
+                for block in blocks:
+                    for documents in block["documents"]:
+                        yield parse_documents(documents.as_py())
+
+    def _read(self, batches: list[np.ndarray]) -> list[pa.Table]:
+        import ray.data
+
         plan = [{"ranges": json.dumps(list(self.examples.ranges(batch)))} for batch in batches]
-        dataset: Any = ray.data.from_items(plan, override_num_blocks=min(len(plan), 1 + size // _BYTES_PER_TASK))
-        options = dataset.context.execution_options
-        options.preserve_order = True
-        options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=8 * _BYTES_PER_TASK)
+        dataset: Any = ray.data.from_items(plan, override_num_blocks=min(len(plan), _TASKS_PER_WINDOW))
+        dataset.context.execution_options.preserve_order = True
         # The tasks only wait for storage. Reserving no CPU, they run even when the workers hold them all.
         dataset = dataset.map_batches(
             _read_batches,
@@ -51,6 +72,4 @@ class RayFeed:
             num_cpus=0,
             compute=ray.data.TaskPoolStrategy(size=_READERS),
         )
-        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-            for documents in block["documents"]:
-                yield parse_documents(documents.as_py())
+        return ray.get(dataset.to_arrow_refs())

@@ -1,15 +1,21 @@
 """What a process that runs a model does first, and what it measures."""
 
+import os
 import resource
 import sys
 
+from memeray.runtime.cluster import Resources
 
-def start_torch(cpus: int) -> None:
+
+def start_torch(resources: Resources) -> None:
+    if not resources.gpus:
+        # Ray leaves a node's GPUs visible to a process that reserved none.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
 
     from memeray.models.compute import keep_freed_memory
 
-    torch.set_num_threads(cpus)
+    torch.set_num_threads(resources.cpus)
     keep_freed_memory()
 
 

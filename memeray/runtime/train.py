@@ -1,5 +1,6 @@
 """Running a training function on Ray, with its progress relayed to the driver."""
 
+import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -56,9 +57,9 @@ def _relay(report: Report) -> Iterator[Report]:
         ray.kill(mailbox)
 
 
-def _attempt(training: Training, cpus: int, report: Report) -> dict[str, Any] | UserError:
+def _attempt(training: Training, resources: Resources, report: Report) -> dict[str, Any] | UserError:
     """A user's mistake is returned and not raised, since Ray would retry it and bury it in a traceback."""
-    start_torch(cpus)
+    start_torch(resources)
     try:
         return training(report) | peak_memory()
     except UserError as error:
@@ -77,7 +78,7 @@ def train_in_one_process(training: Training, resources: Resources, report: Repor
 
     task = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1)(_attempt)
     with _relay(report) as remote_report:
-        return _result(ray.get(task.remote(training, resources.cpus, remote_report)))
+        return _result(ray.get(task.remote(training, resources, remote_report)))
 
 
 def train_on_workers(training: Training, resources: Resources, scratch: Location, report: Report) -> dict[str, Any]:
@@ -93,11 +94,12 @@ def train_on_workers(training: Training, resources: Resources, scratch: Location
         def on_worker() -> dict[str, Any] | UserError:
             configure_ray_data()
             is_first = train.get_context().get_world_rank() == 0
-            return _attempt(training, resources.cpus, remote_report if is_first else ignore)
+            return _attempt(training, resources, remote_report if is_first else ignore)
 
         trainer: Any = TorchTrainer(
             on_worker,  # type: ignore[arg-type]
-            torch_config=TorchConfig(backend="nccl" if resources.gpus else "gloo"),
+            # NCCL refuses two workers on one GPU.
+            torch_config=TorchConfig(backend="nccl" if resources.gpus == 1 else "gloo"),
             scaling_config=train.ScalingConfig(
                 num_workers=resources.workers,
                 use_gpu=resources.gpus > 0,
@@ -108,6 +110,19 @@ def train_on_workers(training: Training, resources: Resources, scratch: Location
             ),
         )
         try:
-            return _result(trainer.fit().return_value)
+            with _interruptible():
+                return _result(trainer.fit().return_value)
         finally:
             (scratch / name).delete()
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ray Train answers Ctrl-C by stopping its workers and exiting, even with status 0, and keeps that handler."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit:
+        raise KeyboardInterrupt from None
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -37,8 +37,9 @@ def dapt(pipeline: Pipeline) -> Artifact:
     spec = Spec(
         "dapt",
         1,
-        settings.model_dump(include={"seed", "precision", "dapt"}, exclude={"dapt": {"data"}}),
+        settings.pick("seed", "precision", "dapt"),
         {"inputs": inputs.key, "backbone": reader.pretrained.revision, "rows": digest(corpus["id"].tolist())},
+        {"dapt.data": uri} | settings.names("student.backbone"),
     )
 
     def build(job: Job) -> dict[str, Any]:

@@ -29,8 +29,9 @@ def evaluate(pipeline: Pipeline, model: Location, made_by: Artifact | None = Non
     spec = Spec(
         "evaluate",
         1,
-        settings.model_dump(include={"precision": True, "data": {"holdout"}}),
+        settings.pick("precision", "data.holdout"),
         {"data": dataset.shards.fingerprint, "model": fingerprint_files(files)},
+        {"model": str(model)} | settings.names("data.source"),
     )
 
     def build(job: Job) -> dict[str, Any]:

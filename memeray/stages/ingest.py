@@ -50,7 +50,7 @@ def find_source(pipeline: Pipeline, uri: str | None) -> Source:
 @once
 def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
     source = find_source(pipeline, uri)
-    spec = Spec("ingest", 1, {"layout": source.layout.name}, {"source": source.fingerprint()})
+    spec = Spec("ingest", 1, {"layout": source.layout.name}, {"source": source.fingerprint()}, {"data.source": uri})
     artifact = pipeline.make(spec, partial(_build, source))
     if rejected := artifact.result["rejected"]:
         say(f"ingest: {rejected:,} unreadable rows were left out; see {artifact.folder / _REJECTS}")

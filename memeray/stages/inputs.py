@@ -17,6 +17,7 @@ from memeray.data.preprocessing import Example
 from memeray.data.roles import validation_split
 from memeray.data.rows import KEY, Meme, memes_in
 from memeray.data.shards import Shards
+from memeray.models.encoders import Encoder
 from memeray.stages.backbones import Reader
 from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline, once
@@ -29,10 +30,11 @@ def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader) -> Artif
     """For the whole training and validation splits, so that a change of `data.holdout` computes nothing again."""
     dataset, encoder, settings = ingest(pipeline, uri), reader.encoder, pipeline.settings
     spec = Spec(
-        {0: "embeddings", None: "inputs"}.get(encoder.top_blocks, "activations"),
+        _stage_name(encoder),
         1,
         encoder.settings() | ({"precision": settings.precision} if encoder.has_frozen_part else {}),
         {"data": dataset.shards.fingerprint, "backbone": reader.pretrained.revision},
+        {"data.source": uri, "backbone": reader.pretrained.name},
     )
 
     def build(job: Job) -> dict[str, Any]:
@@ -44,9 +46,15 @@ def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader) -> Artif
         parts = job.map(make_work, rows.groupby("shard").size().to_dict(), pool)
         index = pa.concat_tables(map(pa.table, parts.values()))
         (job.folder / "index.parquet").write_table(index)
-        return {"backbone": reader.pretrained.name, "rows": len(index), "bytes": int(index["size"].to_numpy().sum())}
+        return {"rows": len(index), "bytes": int(index["size"].to_numpy().sum())}
 
     return pipeline.make(spec, build, [dataset.artifact])
+
+
+def _stage_name(encoder: Encoder) -> str:
+    if encoder.architecture == "text":
+        return "text-embeddings"
+    return {None: "inputs", 0: "embeddings"}.get(encoder.top_blocks, "activations")
 
 
 class _Preparer:

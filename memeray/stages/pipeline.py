@@ -78,8 +78,8 @@ class Pipeline:
 
             job = Job(self.store.draft(spec), self.store.checkpoint(spec), report)
             result = build(job) | job.measurements | {"seconds": time.monotonic() - started}
-            run.log(result)
             artifact = self.store.publish(spec, job.folder, result, run.id)
+            run.log(result)
             self.tracker.client.set_tag(run.id, "memeray.uri", str(artifact.folder))
         say(f"{spec.stage}: done in {result['seconds']:.0f} s")
         return artifact

@@ -9,7 +9,7 @@ from typing import Any
 from memeray.data.files import Files
 from memeray.data.rows import Meme, Record
 from memeray.data.source import load_meme
-from memeray.errors import RowError
+from memeray.errors import RowError, UserError
 from memeray.inference.output import writer_for
 from memeray.inference.saved import Description
 from memeray.progress import Update, show_progress
@@ -23,6 +23,8 @@ def predict(pipeline: Pipeline, model: Location, out: Location) -> dict[str, int
     settings = pipeline.settings
     Description.read(model)
     source, write = find_source(pipeline, settings.data.source), writer_for(out)
+    if str(out) in (f"{source.files}/{name}" for name in source.layout.split_files.values()):
+        raise UserError(f"{out} is where the dataset keeps a split. Write the predictions elsewhere.")
     # Only now, so that a wrong argument does not wait for torch.
     from memeray.inference.detector import Detector
     from memeray.models.compute import keep_freed_memory

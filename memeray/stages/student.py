@@ -44,11 +44,9 @@ def student(pipeline: Pipeline) -> Artifact:
     spec = Spec(
         "student",
         1,
-        settings.model_dump(
-            include={"seed": True, "precision": True, "student": True, "data": {"holdout"}, "distill": distils},
-            exclude={"student": {"backbone"}},
-        ),
+        settings.pick("seed", "precision", "student", "data.holdout", *["distill"] * distils),
         {artifact.spec.stage: artifact.key for artifact in upstream} | {"backbone": reader.pretrained.revision},
+        settings.names("data.source", "student.backbone"),
     )
 
     def build(job: Job) -> dict[str, Any]:
@@ -63,8 +61,7 @@ def student(pipeline: Pipeline) -> Artifact:
             job.folder / saved.IN_ARTIFACT,
             job.checkpoint,
         )
-        result = train_on_workers(training, pipeline.resources, job.folder, job.report)
-        return {"backbone": reader.pretrained.name} | result
+        return train_on_workers(training, pipeline.resources, job.folder, job.report)
 
     return pipeline.make(spec, build, upstream)
 

@@ -51,11 +51,9 @@ def teacher(pipeline: Pipeline) -> Artifact:
     spec = Spec(
         "teacher",
         1,
-        settings.model_dump(
-            include={"seed": True, "teacher": True, "data": {"holdout"}},
-            exclude={"teacher": {"backbone", "text_encoder"}},
-        ),
-        {f"embeddings_{number}": artifact.key for number, artifact in enumerate(upstream)},
+        settings.pick("seed", "teacher", "data.holdout"),
+        {artifact.spec.stage: artifact.key for artifact in upstream},
+        settings.names("data.source", "teacher"),
     )
 
     def build(job: Job) -> dict[str, Any]:

@@ -33,6 +33,8 @@ class Spec:
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
     """Keys of upstream artifacts, and fingerprints of source data and models."""
+    names: dict[str, Any] = field(default_factory=dict)
+    """What the user called that data and those models. Recorded, but no part of the key."""
 
     @cached_property
     def key(self) -> str:
@@ -91,6 +93,7 @@ class Store:
             "version": spec.version,
             "settings": spec.settings,
             "inputs": spec.inputs,
+            "names": spec.names,
             "folder": draft.info().base_name,
             "result": result,
             "run_id": run_id,

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from memeray import __version__
+from memeray.config.settings import flatten
 from memeray.errors import UserError
 from memeray.store.artifacts import Spec
 from memeray.store.location import Location
@@ -23,14 +24,6 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_WRITES = 5
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
 class Run:
     def __init__(self, client: "MlflowClient", run_id: str) -> None:
         self.client, self.id = client, run_id
@@ -39,13 +32,16 @@ class Run:
 
     def log(self, figures: Mapping[str, Any], step: int = 0) -> None:
         """Every number among `figures`, under its dotted name."""
+        from mlflow import MlflowException
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        numbers = ((name, value) for name, value in _flatten(figures) if isinstance(value, int | float))
+        numbers = ((name, value) for name, value in flatten(figures).items() if isinstance(value, int | float))
         self._waiting += [Metric(name, value, now, step) for name, value in numbers]
         if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
-            self.flush()
+            # Points that the server does not take now stay waiting for the next write.
+            with suppress(MlflowException):
+                self.flush()
 
     def flush(self) -> None:
         self._written = time.monotonic()
@@ -120,9 +116,11 @@ class Tracker:
             client.update_run(run.id, status="RUNNING")
         else:
             tags = {"stage": spec.stage, "key": spec.key, "version": __version__}
-            lineage = dict(_flatten({"memeray": tags | {"input": spec.inputs, "upstream_run": upstream_runs}}))
+            lineage = flatten({"memeray": tags | {"input": spec.inputs, "upstream_run": upstream_runs}})
             run = Run(client, client.create_run(self.experiment_id, tags=lineage, run_name=spec.stage).info.run_id)
-            client.log_batch(run.id, params=[Param(name, str(value)) for name, value in _flatten(spec.settings)])
+            client.log_batch(
+                run.id, params=[Param(name, str(value)) for name, value in (spec.settings | spec.names).items()]
+            )
         status = "FAILED"
         try:
             yield run

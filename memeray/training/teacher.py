@@ -63,7 +63,7 @@ def fit_teacher(
         each = [*logits[part].swapaxes(0, 1), teacher.combine(logits[part])]
         for figures, own in zip(members.values(), each, strict=True):
             figures[f"{part}_auroc"] = auroc(task.labels[numbers], margins(own))
-    return teacher, {"members": members, "rows_per_second": rows_seen / seconds}
+    return teacher, {"members": members} | ({"rows_per_second": rows_seen / seconds} if jobs else {})
 
 
 def fit_member_weights(logits: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -129,7 +130,7 @@ def test_every_stage_has_one_finished_run_with_settings_curves_and_lineage(outpu
         assert by_stage[stage].data.metrics["peak_memory_mb"] > 10
         assert by_stage[stage].data.metrics["rows_per_second"] > 0
     student = by_stage["student"]
-    assert student.data.params["distill.tau"] == "0.7"
+    assert student.data.params["distill.tau"] == "0.7" and student.data.params["student.backbone"] == "demo"
     for upstream in ("dapt", "soft-labels"):
         assert student.data.tags[f"memeray.upstream_run.{upstream}"] == by_stage[upstream].info.run_id
     assert len(client.get_metric_history(student.info.run_id, "val_auroc")) == student.data.metrics["epochs"]
@@ -143,6 +144,23 @@ def test_predict_gives_every_row_its_evaluated_score_or_an_error(output, store, 
     assert table.index.tolist() == held_out_scores.index.tolist()
     assert "is missing" in table.at["test_1", "error"] and table.loc["test_1", ["probability", "label"]].isna().all()
     np.testing.assert_allclose(table["probability"].drop("test_1"), held_out_scores.drop("test_1"), atol=1e-4)
+
+
+def test_predictions_never_replace_the_datasets_annotations(output, test_split):
+    annotations = test_split / "annotations/test.jsonl"
+    before = annotations.read_bytes()
+    assert memeray("predict", "--model", output["model"], "--data", test_split, "--out", annotations).returncode == 2
+    assert annotations.read_bytes() == before
+
+
+def test_ctrl_c_in_training_is_not_success_and_leaves_a_checkpoint(output, store, tmp_path):
+    copy = shutil.copytree(store, tmp_path / "store", ignore=shutil.ignore_patterns("mlflow*"))
+    command = [sys.executable, "-m", "memeray", "dapt", "--store", copy, "dapt.epochs=500"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if ", loss " in line)
+        process.send_signal(signal.SIGINT)
+        assert "interrupted" in process.stderr.read() and process.wait() == 130
+    assert len(list(copy.glob("dapt/*/checkpoint"))) == 1
 
 
 def test_the_registered_model_runs_on_its_own_code(output, store, memes, held_out_scores, tmp_path):

@@ -45,6 +45,12 @@ def test_an_unreachable_tracking_server_is_named_without_its_password(tmp_path):
     assert_one_clear_message(process, "Cannot use MLflow at http://me:***@127.0.0.1:9")
 
 
+def test_a_dashboard_address_is_not_taken_for_a_cluster(tmp_path):
+    data, address = hateful_memes(tmp_path, {"train": [1]}), {"RAY_ADDRESS": "http://127.0.0.1:9"}
+    process = memeray("ingest", "--data", data, env=os.environ | address)
+    assert process.returncode == 2 and "ray job submit" in process.stderr and "Traceback" not in process.stderr
+
+
 def test_a_store_inside_a_jobs_temporary_folder_is_refused(tmp_path):
     folder = tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0"
     folder.mkdir(parents=True)

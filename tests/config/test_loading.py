@@ -10,6 +10,7 @@ from tests.helpers import CHECKOUT, write_files
 def test_default_recipe_is_demo_without_data_and_paper_with_it():
     assert load_settings().student.backbone == "demo"
     assert load_settings(data="memes").student.backbone == "dandelin/vilt-b32-mlm"
+    assert load_settings(overrides=["dapt.data=tweets"]).student.backbone == "dandelin/vilt-b32-mlm"
 
 
 def test_paper_recipe_is_the_paper():

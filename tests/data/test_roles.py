@@ -33,7 +33,9 @@ def test_a_labelled_test_split_is_held_out_and_train_stays_whole():
 
 
 def test_without_one_a_stratified_share_of_train_is_held_out():
-    rows = assign_roles(index_of({"train": 400, "dev": 8, "test": 9}, unlabelled=["test"]), 0.1)
+    index = index_of({"train": 400, "dev": 8, "test": 9}, unlabelled=["test"])
+    index.loc[410, "label"] = 1
+    rows = assign_roles(index, 0.1)
     assert roles_by_split(rows) == {("train", "train"): 360, ("train", "held_out"): 40, ("dev", "val"): 8}
     assert rows.loc[rows["role"] == "held_out", "label"].sum() == 10
 

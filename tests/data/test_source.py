@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -47,6 +48,20 @@ def test_a_zip_with_a_folder_above_reads_as_the_folder_does(tmp_path):
     assert read(archive) == read(folder) == read(tmp_path / "top")
 
 
+def test_damage_in_a_zip_rejects_its_row_or_names_its_file(tmp_path):
+    def damaged(content):
+        archive = tmp_path / f"{len(content)}.zip"
+        with zipfile.ZipFile(archive, "w") as file:
+            file.writestr("train.jsonl", '{"id": 1, "img": "a.png", "text": "hello"}')
+            file.writestr("a.png", PICTURE)
+        archive.write_bytes(archive.read_bytes().replace(content, content[::-1]))
+        return archive
+
+    assert "a.png cannot be read" in read(damaged(b"IHDR"))[1][0]["reason"]
+    with pytest.raises(UserError, match=r"train\.jsonl"):
+        read(damaged(b"hello"))
+
+
 def test_harmeme_joins_both_degrees_of_harm(tmp_path):
     labels = [["not harmful"], ["somewhat harmful", "individual"], ["very harmful", "society"], []]
     train = json_lines({"id": f"m{n}", "image": "a.png", "text": "hi", "labels": own} for n, own in enumerate(labels))
@@ -75,6 +90,7 @@ def test_mmhs_allows_missing_ocr_and_rejects_an_id_without_a_tweet(tmp_path):
     ("line", "reason"),
     [
         (b'{"id": 2, "img": "gone.png", "text": ""}', "gone.png is missing"),
+        pytest.param(b'{"id": 2, "img": "%s", "text": ""}' % (b"x" * 300), "is missing", id="long name"),
         (b'{"id": 2, "img": "cut.png", "text": ""}', "damaged"),
         (b'{"id": 2, "img": "train.jsonl", "text": ""}', "not a picture"),
         (b'{"id": 2, "img": "../outside.png", "text": ""}', "outside the dataset"),

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 
 from memeray.errors import UserError
 from memeray.models.hub import OPEN_CLIP, TRANSFORMERS, find_pretrained
@@ -17,9 +18,15 @@ def test_a_folder_is_pinned_by_its_content_and_not_its_place(vilt_folder, tmp_pa
 
     copy = shutil.copytree(vilt_folder, tmp_path / "copy")
     assert revision(copy) == revision(vilt_folder)
-    with (copy / "pytorch_model.bin").open("ab") as file:
-        file.write(b"\0")
+    torch.save({"other": torch.zeros(1)}, copy / "pytorch_model.bin")
     assert revision(copy) != revision(vilt_folder)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors", "tokenizer.json"])
+def test_a_folder_cloned_without_its_large_files_is_refused(vilt_folder, tmp_path, name):
+    (shutil.copytree(vilt_folder, tmp_path / "copy") / name).write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(UserError, match=f"{name} is cut short"):
+        find_pretrained(str(tmp_path / "copy"), TRANSFORMERS, "student.backbone")
 
 
 def test_the_wrong_kind_of_folder_is_refused(vilt_folder):

@@ -99,9 +99,18 @@ def test_other_resources_rerun_nothing_and_another_tau_reruns_only_the_student(s
     before = manifests(store)
     assert commands.run(siglip("cluster.workers=2", "cluster.micro_batch=5")) == first_run
     assert manifests(store) == before
-    changed = commands.student(siglip("distill.tau=0.5"))
+    changed = commands.student(siglip("distill.tau=1"))
     assert [manifest.parts[-3] for manifest in manifests(store) - before] == ["student"]
     assert (changed["registered"], first_run["registered"]) == ("models:/memeray-siglip/2", "models:/memeray-siglip/1")
+
+
+def test_without_distillation_no_teacher_is_needed_and_a_shut_gate_trains_the_same_student(siglip, first_run):
+    alone = commands.student(siglip("distill.weight=0", "teacher.backbone=not/there"))
+    assert commands.student(siglip("distill.weight=0", "distill.tau=0.9")) == alone
+    shut = commands.student(siglip("distill.tau=1"))
+    heads = [safetensors.torch.load_file(f"{own['model']}/head.safetensors") for own in (alone, shut)]
+    assert alone["model"] != shut["model"]
+    torch.testing.assert_close(*heads)
 
 
 def test_two_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_folder, tmp_path):

@@ -7,7 +7,7 @@ from memeray.store.artifacts import Spec
 from memeray.store.location import Location
 from memeray.tracking.tracker import Tracker
 
-SPEC = Spec("student", 1, {"distill": {"tau": 0.7}})
+SPEC = Spec("student", 1, {"distill.tau": 0.7}, names={"data.source": "memes"})
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,6 @@ def test_a_resumed_stage_carries_on_its_run(tracker):
         second.log({"loss": 2.0}, step=1)
         second.log({"loss": 1.0}, step=2)
     (run,) = tracker.client.search_runs([tracker.experiment_id])
-    assert (run.info.status, run.data.params) == ("FINISHED", {"distill.tau": "0.7"})
+    assert (run.info.status, run.data.params) == ("FINISHED", {"distill.tau": "0.7", "data.source": "memes"})
     points = {(point.step, point.value) for point in tracker.client.get_metric_history(first.id, "loss")}
     assert points == {(1, 2.0), (2, 1.0)}

@@ -74,6 +74,12 @@ def test_the_papers_teacher_averages_two_members_and_survives_saving(tmp_path):
     np.testing.assert_allclose(logits, expected.detach(), atol=1e-6)
 
 
+@pytest.mark.parametrize("member", ALL_MEMBERS)
+def test_any_member_can_teach_alone(member):
+    _, figures = fit_teacher(random_task()[0], settings.Teacher(members=[member], epochs=1), 0, CPU)
+    assert figures["members"][member] == figures["members"]["combined"] | {"weight": 1}
+
+
 def test_a_meme_and_its_copies_never_vote_but_its_picture_with_other_words_does():
     picture, words, other_words = np.eye(3, dtype="float32")
     query = torch.tensor(np.array([[picture, words]]))
