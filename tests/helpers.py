@@ -2,6 +2,7 @@
 
 import io
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,11 @@ def labelled_rows(labels, validation):
 
 def memory_feed(examples):
     return lambda batches: ([examples[number] for number in batch] for batch in batches)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def memeray(*arguments, **options):

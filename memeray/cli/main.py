@@ -21,9 +21,13 @@ COMMANDS = {
     "teacher": "embed the memes and fit the teacher",
     "soft-labels": "write the teacher's logits, their JSON Lines export and the coverage table",
     "student": "train, calibrate and register a student, with every stage that it needs",
-    "evaluate": "score a model on the validation and held-out rows",
+    "evaluate": "score a model on the validation and held-out rows, and write its report",
+    "promote": "make a model the champion, if held-out rows show it to be better",
+    "rollback": "make the previous champion the champion again",
     "predict": "score every row of a dataset into a file",
 }
+_ON_A_MODEL = ("evaluate", "promote", "predict")
+_REFUSED = 3
 _DEFAULT_STORE = "~/.memeray"
 # Read at import by the libraries, here and in the processes of an embedded Ray.
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
@@ -35,12 +39,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
-        needs_model = name in ("evaluate", "predict")
-        if needs_model:
-            command.add_argument("--model", required=True, metavar="URI", help="a model's folder, or models:/NAME/1")
+        if name in _ON_A_MODEL:
+            command.add_argument(
+                "--model",
+                required=name != "promote",
+                metavar="URI",
+                help="a model's folder, models:/NAME/VERSION or models:/NAME@ALIAS",
+            )
         if name == "predict":
             command.add_argument("--out", required=True, metavar="FILE", help="a .csv, .jsonl or .parquet file")
-        command.add_argument("--data", required=needs_model, metavar="URI", help="the dataset's folder or zip, or demo")
+        command.add_argument("--data", metavar="URI", help="the dataset's folder or zip, or demo")
         command.add_argument(
             "--recipe",
             metavar="NAME|FILE",
@@ -79,6 +87,10 @@ def _run(arguments: argparse.Namespace) -> None:
     from memeray.config.loading import load_settings
 
     settings = load_settings(arguments.recipe, arguments.data, arguments.settings)
+    names_data = arguments.recipe or arguments.data or any(key.startswith("data.source=") for key in arguments.settings)
+    if arguments.command in _ON_A_MODEL and not names_data:
+        # The demo's data must not stand in unasked for the data that a real model is judged on.
+        settings = load_settings("paper", None, [f"name={settings.name}", *arguments.settings])
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     if not sys.stderr.isatty():
@@ -97,6 +109,8 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.command != "predict":
         output["mlflow"] = pipeline.tracker.ui
     print(json.dumps(output) if arguments.json else summarise(output))
+    if output.get("promoted") is False:
+        sys.exit(_REFUSED)
 
 
 def _lasting(uri: str) -> "Location":

@@ -14,6 +14,10 @@ def summarise(output: dict[str, Any]) -> str:
         elif name == "trainable_parameters":
             total = output["total_parameters"]
             lines.append(("trained", f"{value:,} of {total:,} parameters ({value / total:.4%})"))
+        elif name == "gates":
+            lines += [
+                (gate["name"], f"{'passed' if gate['passed'] else 'FAILED'}: {gate['finding']}") for gate in value
+            ]
         elif name == "coverage":
             lines += [(f"{split}, τ={tau}", _show(row)) for split, table in value.items() for tau, row in table.items()]
         elif isinstance(value, dict):
@@ -37,6 +41,8 @@ def _metrics(figures: dict[str, float]) -> str:
 def _show(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name.replace('_', ' ')} {_show(own)}" for name, own in value.items() if own is not None)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.3f}"
     return f"{value:,}" if isinstance(value, int) else str(value)

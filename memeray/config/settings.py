@@ -121,6 +121,30 @@ class Distill(Section):
     """Epochs over which λ comes into force."""
 
 
+class Report(Section):
+    slices: tuple[str, ...] | None = None
+    """Columns to give metrics by, and to guard in promotion. Unset, every column with few values."""
+    false_positive_rate: float = Field(default=0.05, gt=0, lt=1)
+    """Recall is also given at this rate."""
+    show_memes: bool = False
+    """Put the worst mistakes' pictures and captions in the page, blurred until clicked."""
+
+
+class Promote(Section):
+    """The gates that a model must pass to become the champion."""
+
+    min_rows: int = Field(default=100, ge=2)
+    """Held-out memes that neither model has seen. A tenth of this many are needed of each class."""
+    min_auroc: float = Field(default=0.6, ge=0, le=1)
+    """A floor, which holds for the first champion too."""
+    min_gain: float = Field(default=0.0, ge=-1, le=1)
+    """The 95% interval of the gain in AUROC over the champion must lie above this."""
+    max_calibration_error: float = Field(default=0.15, ge=0, le=1)
+    """A ceiling."""
+    max_slice_drop: float = Field(default=0.05, ge=0, le=1)
+    """No slice may fall further than this below the champion, where chance does not explain the fall."""
+
+
 class Cluster(Section):
     """Resources. They change a result only by rounding, so no artifact's key includes them."""
 
@@ -146,6 +170,8 @@ class Settings(Section):
     teacher: Teacher = Teacher()
     student: Student = Student()
     distill: Distill = Distill()
+    report: Report = Report()
+    promote: Promote = Promote()
     cluster: Cluster = Cluster()
 
     def pick(self, *keys: str) -> dict[str, Any]:

@@ -35,8 +35,12 @@ def text_field(entry: Entry, name: str) -> str:
         return ""
     if isinstance(value, dict | list | bool):
         raise RowError(f"`{name}` is not text")
-    # A post cut in the middle of an emoji leaves half a surrogate pair, which UTF-8 cannot store.
-    return str(value).encode(errors="replace").decode()
+    return _storable(str(value))
+
+
+def _storable(text: str) -> str:
+    """A post cut in the middle of an emoji leaves half a surrogate pair, which UTF-8 cannot store."""
+    return text.encode(errors="replace").decode()
 
 
 def parse_entry(content: bytes) -> Entry:
@@ -55,6 +59,14 @@ def _required(entry: Entry, name: str) -> str:
     if not (value := text_field(entry, name).strip()):
         raise RowError(f"`{name}` is missing")
     return value
+
+
+def _other_fields(entry: Entry, *known: str) -> dict[str, str]:
+    return {
+        _storable(name): _storable(value if isinstance(value, str) else json.dumps(value))
+        for name, value in entry.items()
+        if name not in ("id", "text", *known) and value is not None
+    }
 
 
 def _lines(files: Files, name: str) -> Iterator[tuple[str, bytes]]:
@@ -89,6 +101,7 @@ def _hateful_memes(entry: Entry) -> Entry:
         "label": None if label in (None, "") else int(label),
         "caption": text_field(entry, "text"),
         "image_file": inside(_required(entry, "img")),
+        "columns": _other_fields(entry, "label", "img"),
     }
 
 
@@ -105,6 +118,7 @@ def _harmeme(entry: Entry) -> Entry:
         "label": label,
         "caption": text_field(entry, "text"),
         "image_file": inside(f"images/{_required(entry, 'image')}"),
+        "columns": _other_fields(entry, "labels", "image"),
     }
 
 

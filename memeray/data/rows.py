@@ -1,7 +1,7 @@
 """The one row schema that every dataset is read into."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -14,6 +14,7 @@ SCHEMA = pa.schema(
         ("caption", pa.string()),
         ("ocr", pa.string()),
         ("image", pa.binary()),
+        ("columns", pa.map_(pa.string(), pa.string())),
     ],
     metadata={"memeray.format": "1"},
 )
@@ -53,6 +54,8 @@ class Record:
     caption: str = ""
     image_file: str = ""
     ocr_file: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    """Its other fields, by which metrics can be sliced."""
     error: str | None = None
 
 

@@ -28,7 +28,9 @@ def read_rows(files: Files, records: list[Record]) -> tuple[pa.Table, list[dict[
         except RowError as error:
             rejects.append(key | {"origin": record.origin, "reason": str(error)})
         else:
-            rows.append(key | vars(meme) | {"label": record.label, "fingerprint": meme.fingerprint})
+            rows.append(
+                key | vars(meme) | {"label": record.label, "fingerprint": meme.fingerprint, "columns": record.columns}
+            )
     return pa.Table.from_pylist(rows, SCHEMA), rejects
 
 
@@ -45,6 +47,23 @@ class Shards:
 
     def read(self, shard: str) -> pa.Table:
         return (self.folder / shard).read_table()
+
+    def take(self, shard: str, wanted: pd.DataFrame, columns: list[str] | None = None) -> pa.Table:
+        """The `wanted` rows of one shard, in that order."""
+        table = (self.folder / shard).read_table(columns and [*KEY, *columns])
+        return table.take(positions(wanted, table.select(KEY).to_pandas()))
+
+    def look_up(self, wanted: pd.DataFrame, columns: list[str]) -> pa.Table:
+        """These columns of the `wanted` rows, in that order, from whichever shards hold them."""
+        index = self.index()
+        by_shard = index.iloc[positions(wanted, index)].groupby("shard")
+        table = pa.concat_tables(
+            [
+                SCHEMA.empty_table().select([*KEY, *columns]),
+                *(self.take(shard, own, columns) for shard, own in by_shard),
+            ]
+        )
+        return table.take(positions(wanted, table.select(KEY).to_pandas()))
 
 
 def positions(wanted: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:

@@ -1,11 +1,15 @@
 """A saved student: a folder that needs no other model, no store and no network."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
+
+import pandas as pd
 
 from memeray.errors import UserError, check_format
 from memeray.inference.calibration import Calibration
 from memeray.models.encoders import Encoder
+from memeray.models.hub import fingerprint_files
 from memeray.store.location import Location
 
 FORMAT = 1
@@ -19,6 +23,10 @@ BACKBONE = "backbone"
 HEAD = "head.safetensors"
 SEEN = "seen.parquet"
 """`fingerprint` and `role` of the rows that the model was trained, selected or calibrated on."""
+PRETRAINING = "dapt"
+"""The role there of the DAPT corpus."""
+CARD = "card.json"
+"""Where the model came from. `README.md` says the same for people."""
 
 
 @dataclass(frozen=True)
@@ -42,3 +50,32 @@ class Description:
         check_format(stored["format"], FORMAT, folder)
         calibration = Calibration(**stored["calibration"])
         return cls(Encoder(**stored["encoder"]), stored["head"], tuple(stored["classes"]), calibration)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: Location
+
+    @cached_property
+    def description(self) -> Description:
+        return Description.read(self.folder)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what decides its scores, wherever the folder is."""
+        weights = sorted((self.folder / BACKBONE).local().iterdir())
+        return fingerprint_files([*weights, *((self.folder / name).local() for name in (DESCRIPTION, HEAD, SEEN))])
+
+    def card(self) -> dict[str, Any]:
+        return (self.folder / CARD).read_json()
+
+    def seen(self) -> pd.DataFrame:
+        return (self.folder / SEEN).read_table().to_pandas()
+
+    @classmethod
+    def open(cls, folder: Location) -> "SavedModel":
+        Description.read(folder)
+        for name in (f"{BACKBONE}/tokenizer.json", HEAD, SEEN, CARD):
+            if not (folder / name).is_file():
+                raise UserError(f"The model in {folder} has no {name}. Copy the whole folder.")
+        return cls(folder)

@@ -2,18 +2,22 @@
 
 from typing import Any
 
-from memeray.inference import saved
+from memeray.inference.saved import IN_ARTIFACT, SavedModel
 from memeray.stages import dapt as dapt_stage
 from memeray.stages import evaluate as evaluate_stage
 from memeray.stages import ingest as ingest_stage
 from memeray.stages import predict as predict_stage
+from memeray.stages import promote as promote_stage
 from memeray.stages import soft_labels as soft_labels_stage
 from memeray.stages import student as student_stage
 from memeray.stages import teacher as teacher_stage
+from memeray.stages.evaluation_report import PAGE, evaluation_report
 from memeray.stages.pipeline import Pipeline
+from memeray.stages.saved_models import on_own_data, open_model
 from memeray.store.artifacts import Artifact
 from memeray.store.location import Location
-from memeray.tracking.registry import fetch_registered, register
+from memeray.tracking.champions import roll_back
+from memeray.tracking.registry import register
 
 Output = dict[str, Any]
 
@@ -40,7 +44,8 @@ def soft_labels(pipeline: Pipeline) -> Output:
 
 def student(pipeline: Pipeline) -> Output:
     artifact = student_stage.student(pipeline)
-    where = {"model": str(artifact.folder / saved.IN_ARTIFACT), "registered": register(pipeline.tracker, artifact)}
+    model = SavedModel.open(artifact.folder / IN_ARTIFACT)
+    where = {"model": str(model.folder), "registered": register(pipeline.tracker, model, artifact.run_id).uri}
     return where | _pick(artifact, "metrics", "trainable_parameters", "total_parameters")
 
 
@@ -48,23 +53,32 @@ def run(pipeline: Pipeline) -> Output:
     output, artifact = student(pipeline), student_stage.student(pipeline)
     if pipeline.settings.distill.weight:
         output["soft_labels"] = str(soft_labels_stage.export_soft_labels(pipeline).folder)
-    return output | _evaluation(evaluate_stage.evaluate(pipeline, artifact.folder / saved.IN_ARTIFACT, artifact))
+    return output | _evaluation(pipeline, SavedModel.open(artifact.folder / IN_ARTIFACT), artifact)
 
 
 def evaluate(pipeline: Pipeline, model: str) -> Output:
-    return {"model": model} | _evaluation(evaluate_stage.evaluate(pipeline, _find_model(pipeline, model)))
+    found = open_model(pipeline, model)
+    return {"model": model} | _evaluation(on_own_data(pipeline, found), found)
+
+
+def promote(pipeline: Pipeline, model: str | None) -> Output:
+    return promote_stage.promote(pipeline, model)
+
+
+def rollback(pipeline: Pipeline) -> Output:
+    former, restored = roll_back(pipeline.tracker, pipeline.settings.name)
+    return {"champion": restored.uri, "former_champion": former.uri}
 
 
 def predict(pipeline: Pipeline, model: str, out: Location) -> Output:
-    return {"out": str(out)} | predict_stage.predict(pipeline, _find_model(pipeline, model), out)
+    return {"out": str(out)} | predict_stage.predict(pipeline, open_model(pipeline, model), out)
 
 
-def _find_model(pipeline: Pipeline, uri: str) -> Location:
-    return fetch_registered(pipeline.tracker, uri) if uri.startswith("models:/") else Location.parse(uri)
-
-
-def _evaluation(artifact: Artifact) -> Output:
-    return {"evaluation": str(artifact.folder / evaluate_stage.METRICS)} | _pick(artifact, "metrics")
+def _evaluation(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = None) -> Output:
+    evaluation = evaluate_stage.evaluate(pipeline, model, made_by)
+    page = evaluation_report(pipeline, model, evaluation).folder / PAGE
+    where = {"evaluation": str(evaluation.folder / evaluate_stage.METRICS), "report": str(page)}
+    return _pick(evaluation, "metrics") | where
 
 
 def _pick(artifact: Artifact, *names: str) -> Output:

@@ -12,7 +12,7 @@ from memeray.runtime.batch import Work, map_shards
 from memeray.runtime.cluster import Resources, find_resources
 from memeray.store.artifacts import Artifact, Spec, Store
 from memeray.store.location import Location
-from memeray.tracking.tracker import Tracker
+from memeray.tracking.tracker import Run, Tracker
 
 if TYPE_CHECKING:
     from memeray.training.loop import Worksite
@@ -28,6 +28,7 @@ class Job:
     folder: Location
     checkpoint: Location
     report: Report
+    run: Run
     measurements: dict[str, float] = field(default_factory=dict)
 
     def map(
@@ -67,7 +68,6 @@ class Pipeline:
         if found := self.store.find(spec):
             say(f"{spec.stage}: already in the store")
             return found
-        self.store.create()
         started = time.monotonic()
         upstream_runs = {artifact.spec.stage: artifact.run_id for artifact in upstream}
         with self.tracker.run(spec, upstream_runs) as run, show_progress(spec.stage) as show:
@@ -76,7 +76,7 @@ class Pipeline:
                 show(update)
                 run.log(update.metrics, update.done if update.step is None else update.step)
 
-            job = Job(self.store.draft(spec), self.store.checkpoint(spec), report)
+            job = Job(self.store.draft(spec), self.store.checkpoint(spec), report, run)
             result = build(job) | job.measurements | {"seconds": time.monotonic() - started}
             artifact = self.store.publish(spec, job.folder, result, run.id)
             run.log(result)

@@ -11,17 +11,16 @@ from memeray.data.rows import Meme, Record
 from memeray.data.source import load_meme
 from memeray.errors import RowError, UserError
 from memeray.inference.output import writer_for
-from memeray.inference.saved import Description
+from memeray.inference.saved import SavedModel
 from memeray.progress import Update, show_progress
 from memeray.stages.ingest import find_source
 from memeray.stages.pipeline import Pipeline
 from memeray.store.location import Location
 
 
-def predict(pipeline: Pipeline, model: Location, out: Location) -> dict[str, int]:
+def predict(pipeline: Pipeline, model: SavedModel, out: Location) -> dict[str, int]:
     """Every row gives one row of `out`, in order. Returns how many, and how many could not be read."""
     settings = pipeline.settings
-    Description.read(model)
     source, write = find_source(pipeline, settings.data.source), writer_for(out)
     if str(out) in (f"{source.files}/{name}" for name in source.layout.split_files.values()):
         raise UserError(f"{out} is where the dataset keeps a split. Write the predictions elsewhere.")
@@ -30,7 +29,7 @@ def predict(pipeline: Pipeline, model: Location, out: Location) -> dict[str, int
     from memeray.models.compute import keep_freed_memory
 
     keep_freed_memory()
-    detector = Detector(model, settings.precision, settings.cluster.micro_batch)
+    detector = Detector(model.folder, settings.precision, settings.cluster.micro_batch)
     total, counts = sum(1 for _ in source.records()), Counter(rows=0, errors=0)
 
     def batches() -> Iterator[list[dict[str, Any]]]:

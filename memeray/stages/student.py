@@ -12,14 +12,17 @@ from memeray.data.examples import Examples
 from memeray.data.roles import VAL
 from memeray.inference import saved
 from memeray.progress import Report
+from memeray.reports.model_card import model_card
 from memeray.runtime.feed import RayFeed
 from memeray.runtime.train import train_on_workers
 from memeray.stages import dapt
 from memeray.stages.backbones import Reader, student_reader, teacher_readers
+from memeray.stages.demo import DEMO
 from memeray.stages.ingest import find_source, labelled_rows
 from memeray.stages.inputs import prepare_inputs
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
 from memeray.stages.soft_labels import logits_for, soft_labels
+from memeray.stages.teacher import teacher
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
 
@@ -61,9 +64,35 @@ def student(pipeline: Pipeline) -> Artifact:
             job.folder / saved.IN_ARTIFACT,
             job.checkpoint,
         )
-        return train_on_workers(training, pipeline.resources, job.folder, job.report)
+        result = train_on_workers(training, pipeline.resources, job.folder, job.report)
+        _write_provenance(pipeline, training.out, result)
+        return result
 
     return pipeline.make(spec, build, upstream)
+
+
+def _write_provenance(pipeline: Pipeline, model: Location, result: dict[str, Any]) -> None:
+    """The rows that the model has seen, and its card."""
+    settings, (dataset, seen) = pipeline.settings, labelled_rows(pipeline)
+    if settings.dapt.epochs:
+        corpus = dapt.corpus_rows(pipeline, settings.dapt.data or settings.data.source)
+        seen = pd.concat([seen, corpus.assign(role=saved.PRETRAINING)])
+    (model / saved.SEEN).write_table(pa.Table.from_pandas(seen[["fingerprint", "role"]], preserve_index=False))
+    source = settings.data.source
+    assert source is not None
+    card = {
+        "data": {
+            "source": source if source == DEMO else str(Location.parse(source)),
+            "fingerprint": dataset.shards.fingerprint,
+            "classes": dataset.shards.classes,
+            "rows": seen["role"].value_counts().to_dict(),
+        },
+        "settings": settings.model_dump(mode="json", exclude={"cluster", "report", "promote"}),
+        "backbone_revision": student_reader(pipeline).pretrained.revision,
+        "teacher": teacher(pipeline).result["members"] if settings.distill.weight else None,
+    } | {name: result[name] for name in ("metrics", "trainable_parameters", "total_parameters")}
+    (model / saved.CARD).write_json(card)
+    (model / "README.md").write_bytes(model_card(card).encode())
 
 
 @dataclass(frozen=True)
@@ -84,7 +113,7 @@ class StudentTraining:
         import torch
 
         from memeray.evaluation.calibrate import fit_calibration
-        from memeray.evaluation.metrics import describe
+        from memeray.evaluation.metrics import describe, score_table
         from memeray.inference.detector import save_student
         from memeray.models.bitfit import count_parameters
         from memeray.models.heads import HeadShape
@@ -112,7 +141,8 @@ class StudentTraining:
             save_student(
                 model, saved.Description(self.reader.encoder, asdict(head), self.classes, calibration), self.out
             )
-            seen = self.rows[["fingerprint", "role"]]
-            (self.out / saved.SEEN).write_table(pa.Table.from_pandas(seen, preserve_index=False))
-        figures = {"metrics": {VAL: describe(labels, logits, calibration)}, "best_epoch": best_epoch(position.history)}
+        figures = {
+            "metrics": {VAL: describe(score_table(labels, logits, calibration))},
+            "best_epoch": best_epoch(position.history),
+        }
         return figures | count_parameters(model) | position.summary()

@@ -1,17 +1,25 @@
 """Students in MLflow's model registry."""
 
+import re
 import warnings
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import memeray
 from memeray.errors import UserError
-from memeray.inference.saved import IN_ARTIFACT, Description
-from memeray.store.artifacts import Artifact
+from memeray.inference.saved import IN_ARTIFACT, SavedModel
 from memeray.store.location import Location
 from memeray.tracking.tracker import Tracker
 
+if TYPE_CHECKING:
+    from mlflow.entities.model_registry import ModelVersion
+
+IN_DOWNLOAD = f"artifacts/{IN_ARTIFACT}"
+
+_FINGERPRINT = "memeray.fingerprint"
 # Listed, because MLflow's inference of them misses torch and Pillow.
 _REQUIREMENTS = (
     *("ftfy", "mlflow", "numpy", "pandas", "pillow", "pyarrow", "pydantic"),
@@ -20,31 +28,69 @@ _REQUIREMENTS = (
 _ARCHITECTURE_REQUIREMENTS = {"vilt": ("transformers",), "dual_encoder": ("open-clip-torch", "timm", "torchvision")}
 
 
-def register(tracker: Tracker, student: Artifact) -> str:
-    """The `models:/` URI of the student's version, which is created unless it is there already."""
+@dataclass(frozen=True)
+class Version:
+    name: str
+    number: str
+    fingerprint: str
+    """Of the saved model inside."""
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.number}"
+
+    @classmethod
+    def of(cls, found: "ModelVersion") -> "Version":
+        if _FINGERPRINT not in found.tags:
+            raise UserError(
+                f"Version {found.version} of {found.name} was not registered by memeray. Name one that was."
+            )
+        return cls(found.name, str(found.version), found.tags[_FINGERPRINT])
+
+
+def find_version(tracker: Tracker, uri: str) -> Version | None:
+    """For `models:/NAME/VERSION` or `models:/NAME@ALIAS`."""
+    if not (parts := re.fullmatch(r"models:/([\w.-]+)(?:/(\d+)|@([\w-]+))", uri)):
+        raise UserError(f"Cannot read {uri}. Write models:/NAME/VERSION or models:/NAME@ALIAS.")
+    name, number, alias = parts.groups()
+    if alias:
+        # Searching tells a missing model from a failing server, where MLflow's getters raise for both.
+        models = tracker.client.search_registered_models(f"name = '{name}'")
+        number = models[0].aliases.get(alias) if models else None
+    versions = number and tracker.client.search_model_versions(f"name = '{name}' and version_number = {int(number)}")
+    return Version.of(versions[0]) if versions else None
+
+
+def versions_of(tracker: Tracker, model: SavedModel) -> list[Version]:
+    """Under whatever names it is registered."""
+    found = tracker.client.search_model_versions(f"tags.`{_FINGERPRINT}` = '{model.fingerprint}'")
+    return list(map(Version.of, found))
+
+
+def register(tracker: Tracker, model: SavedModel, run_id: str) -> Version:
+    """Creates the model's version and makes it the challenger, unless it is there already."""
     client, name = tracker.client, tracker.experiment
     import mlflow
     from mlflow.types import ColSpec, Schema
 
-    if versions := client.search_model_versions(f"name = '{name}' and tags.`memeray.key` = '{student.key}'"):
-        return f"models:/{name}/{versions[0].version}"
+    if existing := [version for version in versions_of(tracker, model) if version.name == name]:
+        return existing[0]
 
-    folder = student.folder / IN_ARTIFACT
-    packages = _REQUIREMENTS + _ARCHITECTURE_REQUIREMENTS[Description.read(folder).encoder.architecture]
+    packages = _REQUIREMENTS + _ARCHITECTURE_REQUIREMENTS[model.description.encoder.architecture]
     signature = mlflow.models.ModelSignature(
         Schema([ColSpec("binary", "image"), ColSpec("string", "text")]),
         Schema([ColSpec("double", "probability"), ColSpec("string", "label"), ColSpec("string", "error")]),
     )
     # The run that trained it is absent when the store was filled under another tracking server or name.
-    is_here = client.search_runs([tracker.experiment_id], f"attributes.run_id = '{student.run_id}'")
+    is_here = client.search_runs([tracker.experiment_id], f"attributes.run_id = '{run_id}'")
     mlflow.set_experiment(experiment_id=tracker.experiment_id)
-    run = mlflow.start_run(student.run_id) if is_here else mlflow.start_run(run_name="register")
+    run = mlflow.start_run(run_id) if is_here else mlflow.start_run(run_name="register")
     # MLflow would urge an input example, to infer the signature that is given here.
     with run, warnings.catch_warnings(action="ignore", category=UserWarning):
         logged = mlflow.pyfunc.log_model(
             name="student",
             python_model=str(Path(__file__).with_name("served.py")),
-            artifacts={"model": str(folder.local())},
+            artifacts={"model": str(model.folder.local())},
             code_paths=[str(Path(memeray.__file__).parent)],
             signature=signature,
             # A local build's suffix, as in torch 2.14.1+cpu, is on no public index.
@@ -52,18 +98,22 @@ def register(tracker: Tracker, student: Artifact) -> str:
         )
     with suppress(mlflow.MlflowException):  # It exists already. Any other cause fails the next call too.
         client.create_registered_model(name)
-    tags = {"memeray.key": student.key}
-    version = client.create_model_version(name, logged.model_uri, logged.run_id, tags, model_id=logged.model_id).version
-    client.set_registered_model_alias(name, "challenger", version)
-    return f"models:/{name}/{version}"
+    created = client.create_model_version(
+        name,
+        logged.model_uri,
+        logged.run_id,
+        {_FINGERPRINT: model.fingerprint},
+        description=(model.folder / "README.md").read_bytes().decode(),
+        model_id=logged.model_id,
+    )
+    client.set_registered_model_alias(name, "challenger", created.version)
+    return Version(name, str(created.version), model.fingerprint)
 
 
-def fetch_registered(tracker: Tracker, uri: str) -> Location:
-    """The saved student inside `models:/NAME/VERSION` or `models:/NAME@ALIAS`."""
-    tracker.client  # noqa: B018
+def download(tracker: Tracker, version: Version, folder: Location) -> None:
+    """Afterwards the saved model is `folder / IN_DOWNLOAD`."""
     import mlflow
 
-    try:
-        return Location.parse(mlflow.artifacts.download_artifacts(uri)) / "artifacts" / IN_ARTIFACT
-    except mlflow.MlflowException as error:
-        raise UserError(f"Cannot load {uri} from MLflow at {tracker.shown_uri}: {error.message}") from None
+    mlflow.artifacts.download_artifacts(
+        version.uri, dst_path=str(folder.local()), tracking_uri=tracker.uri, registry_uri=tracker.uri
+    )

@@ -15,7 +15,7 @@ from filelock import FileLock
 from memeray import __version__
 from memeray.config.settings import flatten
 from memeray.errors import UserError
-from memeray.store.artifacts import Spec
+from memeray.store.artifacts import Spec, Store
 from memeray.store.location import Location
 
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ class Run:
             # Points that the server does not take now stay waiting for the next write.
             with suppress(MlflowException):
                 self.flush()
+
+    def attach(self, folder: Location) -> None:
+        self.client.log_artifacts(self.id, str(folder.local()))
 
     def flush(self) -> None:
         self._written = time.monotonic()
@@ -72,6 +75,7 @@ class Tracker:
     def client(self) -> "MlflowClient":
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         # MLflow's own seven retries make a mistyped address take four minutes to fail.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
         import mlflow
@@ -79,6 +83,7 @@ class Tracker:
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
         mlflow.set_tracking_uri(self.uri)
+        Store(self.store).create()
         try:
             with self.lock():
                 client = mlflow.MlflowClient()

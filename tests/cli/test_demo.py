@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -29,12 +28,7 @@ from memeray.models.student import Student
 from memeray.models.vilt import Vilt
 from memeray.training.classifier import Task, fit_classifier, score
 from memeray.training.loop import Worksite
-from tests.helpers import CHECKOUT, encoded, labelled_rows, memeray, memory_feed, noise, printed
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+from tests.helpers import CHECKOUT, encoded, free_port, labelled_rows, memeray, memory_feed, noise, printed
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +128,11 @@ def test_every_stage_has_one_finished_run_with_settings_curves_and_lineage(outpu
     for upstream in ("dapt", "soft-labels"):
         assert student.data.tags[f"memeray.upstream_run.{upstream}"] == by_stage[upstream].info.run_id
     assert len(client.get_metric_history(student.info.run_id, "val_auroc")) == student.data.metrics["epochs"]
-    assert client.get_model_version_by_alias("memeray-demo", "challenger").run_id == student.info.run_id
+    version = client.get_model_version_by_alias("memeray-demo", "challenger")
+    assert version.run_id == student.info.run_id
+    fingerprint = by_stage["evaluate"].data.tags["memeray.input.data"]
+    for fact in (fingerprint, "2,000 training rows", "`distill.tau=0.7`", "| alignment | 0.500 |", "## Limits"):
+        assert fact in version.description
 
 
 def test_predict_gives_every_row_its_evaluated_score_or_an_error(output, store, test_split, held_out_scores, tmp_path):

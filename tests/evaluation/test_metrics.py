@@ -8,7 +8,15 @@ from sklearn.metrics import f1_score
 
 from memeray.evaluation.calibrate import fit_calibration
 from memeray.evaluation.coverage import coverage_table
-from memeray.evaluation.metrics import auroc, auroc_interval, calibration_error, describe
+from memeray.evaluation.metrics import (
+    auroc,
+    calibration_error,
+    describe,
+    interval,
+    recall_at,
+    resampled_aurocs,
+    score_table,
+)
 from memeray.inference.calibration import Calibration
 
 
@@ -18,13 +26,14 @@ def as_logits(margins):
 
 def test_figures_on_a_case_worked_by_hand():
     labels, probabilities = np.array([0, 0, 1, 1, 1]), np.array([0.15, 0.65, 0.35, 0.62, 0.95])
-    figures = describe(labels, as_logits(logit(probabilities)), Calibration())
+    figures = describe(score_table(labels, as_logits(logit(probabilities)), Calibration()))
     expected = {"rows": 5, "auroc": 4 / 6, "f1": 2 / 3, "accuracy": 0.6, "calibration_error": 1.12 / 5}
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
+    assert [recall_at(labels, probabilities, rate) for rate in (0.49, 0.5)] == [1 / 3, 1]
 
 
 def test_rows_of_one_class_have_no_auroc():
-    assert "auroc" not in describe(np.zeros(3, dtype=int), as_logits([0.0, 1, 2]), Calibration())
+    assert "auroc" not in describe(score_table(np.zeros(3, dtype=int), as_logits([0.0, 1, 2]), Calibration()))
 
 
 def test_interval_agrees_with_scipys_bootstrap_when_scores_tie():
@@ -36,7 +45,7 @@ def test_interval_agrees_with_scipys_bootstrap_when_scores_tie():
         return stats.mannwhitneyu(positives, negatives, axis=axis).statistic / (60 * 120)
 
     expected = stats.bootstrap((scores[:60], scores[60:]), area, n_resamples=4000, method="percentile", rng=generator)
-    assert auroc_interval(labels, scores) == pytest.approx(tuple(expected.confidence_interval), abs=0.008)
+    assert interval(resampled_aurocs(labels, scores)) == pytest.approx(tuple(expected.confidence_interval), abs=0.008)
 
 
 def test_calibration_recovers_true_probabilities():

@@ -15,6 +15,7 @@ from transformers import BertConfig, BertModel
 from memeray.config.loading import load_settings
 from memeray.data.demo import WORDS
 from memeray.data.roles import assign_roles
+from memeray.inference.saved import SavedModel
 from memeray.models.demo import write_tokenizer
 from memeray.models.teacher import Teacher, assign_folds
 from memeray.stages import commands
@@ -74,7 +75,7 @@ def test_evaluation_scores_each_row_once_and_agrees_with_training(siglip, first_
 
 def test_a_larger_holdout_does_not_pass_training_rows_off_as_held_out(siglip, first_run):
     rows = assign_roles(labelled_rows(siglip())[0].index, 0.5)
-    assert (rows_to_score(rows, Location.parse(first_run["model"]))["role"] == "held_out").sum() == 26
+    assert (rows_to_score(rows, SavedModel.open(Location.parse(first_run["model"])))["role"] == "held_out").sum() == 26
 
 
 def test_soft_labels_are_the_teachers_joined_by_id_and_exported(siglip, first_run):

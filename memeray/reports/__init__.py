@@ -1,0 +1,1 @@
+"""HTML pages, their plots, and model cards."""

@@ -1,0 +1,34 @@
+"""Plots as SVG pictures that a page can hold."""
+
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+_STYLE: Any = {"font.size": 10, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1}
+"""For lines of reference."""
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+class Plots(dict[str, str]):
+    """Data URIs by title."""
+
+    @contextmanager
+    def unit_square(self, title: str, x_label: str, y_label: str) -> Iterator[Axes]:
+        with rc_context(_STYLE):
+            figure = Figure(figsize=(4.4, 3.6), layout="constrained")
+            axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+            yield axes
+            axes.legend(loc="best")
+            picture = io.BytesIO()
+            figure.savefig(picture, format="svg", metadata={"Date": None})
+        self[title] = data_uri(picture.getvalue(), "image/svg+xml")

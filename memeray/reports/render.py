@@ -1,0 +1,24 @@
+"""Templates, in which users' text is always escaped."""
+
+from typing import Any
+
+import jinja2
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("memeray.reports"),
+    autoescape=jinja2.select_autoescape(["html"]),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters |= {
+    "figure": lambda value: "" if value is None else f"{value:.3f}",
+    "count": lambda value: f"{value:,}",
+    # Markdown has no escape inside a code span, but a span cannot end without a backtick or a blank line.
+    "code": lambda value: f"`{' '.join(str(value).replace('`', ' ').split())}`",
+}
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)
