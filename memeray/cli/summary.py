@@ -22,7 +22,7 @@ def summarise(output: dict[str, Any]) -> str:
             lines += [(f"{split}, τ={tau}", _show(row)) for split, table in value.items() for tau, row in table.items()]
         elif isinstance(value, dict):
             lines += [(part, _show(figures)) for part, figures in value.items()]
-        elif name != "total_parameters":
+        elif name != "total_parameters" and value is not None:
             lines.append((name.replace("_", " "), _show(value)))
     width = max(len(name) for name, _ in lines)
     return "\n".join(["", *(f"{name:<{width}}  {text}" for name, text in lines)])
@@ -33,8 +33,8 @@ def _metrics(figures: dict[str, float]) -> str:
     if "auroc" in figures:
         parts.append(f"AUROC {figures['auroc']:.3f} ({figures['auroc_low']:.3f} to {figures['auroc_high']:.3f})")
     parts.append(_show({name: figures[name] for name in _FIGURES}))
-    if copies := figures.get("copies_of_training_rows"):
-        parts.append(f"{copies:,} copies of training rows")
+    if copies := figures.get("copies_of_seen_rows"):
+        parts.append(f"{copies:,} copies of rows that the model has seen")
     return ", ".join(parts)
 
 

@@ -69,7 +69,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if text in ("", "null"):
         return key, None
     if text.startswith("[") and text.endswith("]"):
-        return key, [item.strip() for item in text[1:-1].split(",")]
+        return key, [item.strip() for item in text[1:-1].split(",") if item.strip()]
     # Left as text for pydantic: YAML would turn a folder named 007 or no into a number or a boolean.
     return key, text
 

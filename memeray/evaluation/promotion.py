@@ -77,10 +77,15 @@ def _slices(challenger: pd.DataFrame, champion: pd.DataFrame, columns: pd.DataFr
         for gain in (_accuracy_gain(new, old), *([auroc_gain(new, old)] if has_both_classes else [])):
             if gain["gain"] < -rule.max_slice_drop and gain["high"] < 0:
                 drops.append({"column": name[:100], "value": value[:100], "rows": len(own)} | gain)
-    figures = {"compared": compared, "drops": len(drops)}
+    figures = {"columns": [name[:100] for name in columns][:20], "compared": compared, "drops": len(drops)}
+    if not compared:
+        return Gate("slices", True, "nothing was compared; report.slices names the columns to guard", figures)
     if not drops:
         return Gate(
-            "slices", True, f"none of {compared} slices clearly fell by more than {rule.max_slice_drop}", figures
+            "slices",
+            True,
+            f"none of {compared} slices by {', '.join(columns)} clearly fell by more than {rule.max_slice_drop}",
+            figures,
         )
     worst = min(drops, key=lambda drop: drop["gain"])
     return Gate(

@@ -23,7 +23,9 @@ _THUMBNAIL = (256, 256)
 
 @dataclass(frozen=True)
 class Subject:
-    card: dict[str, Any]
+    name: str
+    model: str
+    """Its fingerprint, which is also a tag of its registered versions."""
     description: Description
     data: str
     metrics: dict[str, dict[str, float]]
@@ -44,7 +46,8 @@ def evaluation_files(
     """Contents by file name. `scores` are of one role; `memes`, if they are to be shown, those of `worst_mistakes`."""
     labels, ranks = scores["label"].to_numpy(), scores["margin"].to_numpy()
     tables = {"reliability": reliability(labels, scores["probability"].to_numpy()), "thresholds": _trade_off(scores)}
-    figures: dict[str, Any] = {"role": scores["role"].iloc[0], "metrics": subject.metrics, "recall_at": None}
+    figures: dict[str, Any] = {"model": subject.model, "data": subject.data, "role": scores["role"].iloc[0]}
+    figures |= {"metrics": subject.metrics, "recall_at": None}
     if len(set(labels)) > 1:
         tables["roc"] = _table(("false_positive_rate", "recall"), roc_curve(labels, ranks))
         tables["precision_recall"] = _table(("precision", "recall"), precision_recall_curve(labels, ranks))

@@ -7,6 +7,8 @@ from memeray.reports.render import render
 
 
 def model_card(card: dict[str, Any]) -> str:
-    unused = ["dapt"] * (not card["settings"]["dapt"]["epochs"]) + ["teacher", "distill"] * (not card["teacher"])
+    unused = (
+        ["name"] + ["dapt"] * (not card["settings"]["dapt"]["epochs"]) + ["teacher", "distill"] * (not card["teacher"])
+    )
     settings = flatten({name: value for name, value in card["settings"].items() if name not in unused})
     return render("model_card.md", card=card, settings={key: own for key, own in settings.items() if own is not None})

@@ -25,10 +25,10 @@ class Plots(dict[str, str]):
     @contextmanager
     def unit_square(self, title: str, x_label: str, y_label: str) -> Iterator[Axes]:
         with rc_context(_STYLE):
-            figure = Figure(figsize=(4.4, 3.6), layout="constrained")
+            figure = Figure(figsize=(4.4, 3.8), layout="constrained")
             axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
             yield axes
-            axes.legend(loc="best")
+            figure.legend(loc="outside lower center", ncols=3, columnspacing=1, handlelength=1.4, fontsize=9)
             picture = io.BytesIO()
             figure.savefig(picture, format="svg", metadata={"Date": None})
         self[title] = data_uri(picture.getvalue(), "image/svg+xml")

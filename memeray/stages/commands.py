@@ -13,7 +13,7 @@ from memeray.stages import student as student_stage
 from memeray.stages import teacher as teacher_stage
 from memeray.stages.evaluation_report import PAGE, evaluation_report
 from memeray.stages.pipeline import Pipeline
-from memeray.stages.saved_models import on_own_data, open_model
+from memeray.stages.saved_models import for_judging, open_model
 from memeray.store.artifacts import Artifact
 from memeray.store.location import Location
 from memeray.tracking.champions import roll_back
@@ -57,8 +57,8 @@ def run(pipeline: Pipeline) -> Output:
 
 
 def evaluate(pipeline: Pipeline, model: str) -> Output:
-    found = open_model(pipeline, model)
-    return {"model": model} | _evaluation(on_own_data(pipeline, found), found)
+    found, name = open_model(pipeline, model)
+    return {"model": model} | _evaluation(for_judging(pipeline, found, name), found)
 
 
 def promote(pipeline: Pipeline, model: str | None) -> Output:
@@ -71,7 +71,7 @@ def rollback(pipeline: Pipeline) -> Output:
 
 
 def predict(pipeline: Pipeline, model: str, out: Location) -> Output:
-    return {"out": str(out)} | predict_stage.predict(pipeline, open_model(pipeline, model), out)
+    return {"out": str(out)} | predict_stage.predict(pipeline, open_model(pipeline, model)[0], out)
 
 
 def _evaluation(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = None) -> Output:

@@ -45,10 +45,10 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
         logits = np.array(scored["logits"].tolist())[positions(rows, scored)]
 
         table = score_table(rows["label"].to_numpy(), logits, model.description.calibration)
-        scores = rows[[*KEY, "role", "fingerprint", "trained_on"]].join(table)
+        scores = rows[[*KEY, "role", "fingerprint", "seen"]].join(table)
         (job.folder / "scores.parquet").write_table(pa.Table.from_pandas(scores, preserve_index=False))
         metrics = {
-            role: describe(own) | {"copies_of_training_rows": int(own["trained_on"].sum())}
+            role: describe(own) | {"copies_of_seen_rows": int(own["seen"].sum())}
             for role in (VAL, HELD_OUT)
             if len(own := scores[scores["role"] == role])
         }
@@ -63,10 +63,12 @@ def scores_of(evaluation: Artifact) -> pd.DataFrame:
 
 
 def rows_to_score(rows: pd.DataFrame, model: SavedModel) -> pd.DataFrame:
+    """With `seen`: the model has met a copy of the row, other than a validation row as a validation row."""
     seen = model.seen()
-    rows = rows.assign(trained_on=rows["fingerprint"].isin(seen.loc[seen["role"] == TRAIN, "fingerprint"]))
+    fitted_on = rows["fingerprint"].isin(seen.loc[seen["role"] != VAL, "fingerprint"])
+    rows = rows.assign(seen=fitted_on | ((rows["role"] == HELD_OUT) & rows["fingerprint"].isin(seen["fingerprint"])))
     # A larger `data.holdout` than the model was trained under would call some of its training rows held out.
-    was_training_row = (rows["split"] == "train") & rows["trained_on"]
+    was_training_row = (rows["split"] == "train") & rows["seen"]
     return rows[(rows["role"] != TRAIN) & ~was_training_row].reset_index(drop=True)
 
 

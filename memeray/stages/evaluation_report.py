@@ -7,7 +7,7 @@ from memeray.data.rows import memes_in
 from memeray.data.slices import slice_columns
 from memeray.inference.saved import SavedModel
 from memeray.stages.evaluate import scores_of
-from memeray.stages.ingest import ingest
+from memeray.stages.ingest import full_name, ingest
 from memeray.stages.pipeline import Job, Pipeline
 from memeray.store.artifacts import Artifact, Spec
 
@@ -16,7 +16,7 @@ PAGE = "report.html"
 
 def evaluation_report(pipeline: Pipeline, model: SavedModel, evaluation: Artifact) -> Artifact:
     settings = pipeline.settings
-    dataset = ingest(pipeline, settings.data.source)
+    dataset, source = ingest(pipeline, settings.data.source), full_name(settings.data.source)
 
     def build(job: Job) -> dict[str, Any]:
         from memeray.reports.evaluation import Subject, evaluation_files, worst_mistakes
@@ -27,7 +27,7 @@ def evaluation_report(pipeline: Pipeline, model: SavedModel, evaluation: Artifac
         columns, memes = slice_columns(dataset.shards, scores, settings.report.slices), None
         if settings.report.show_memes:
             memes = memes_in(dataset.shards.look_up(worst_mistakes(scores), ["image", "caption", "ocr"]))
-        subject = Subject(model.card(), model.description, str(settings.data.source), evaluation.result["metrics"])
+        subject = Subject(settings.name, model.fingerprint, model.description, source, evaluation.result["metrics"])
         files = evaluation_files(subject, scores, columns, settings.report.false_positive_rate, memes)
         for name, content in files.items():
             (job.folder / name).write_bytes(content.encode())
@@ -36,4 +36,6 @@ def evaluation_report(pipeline: Pipeline, model: SavedModel, evaluation: Artifac
 
     # The data's fingerprint leaves out the columns that only slices read, and ingest's key does not.
     inputs = {"evaluate": evaluation.key, "ingest": dataset.artifact.key}
-    return pipeline.make(Spec("report", 1, settings.pick("report"), inputs), build, [evaluation])
+    return pipeline.make(
+        Spec("report", 1, settings.pick("report", "name") | {"data": source}, inputs), build, [evaluation]
+    )

@@ -41,10 +41,15 @@ class Dataset:
         return self.shards.index()
 
 
-def find_source(pipeline: Pipeline, uri: str | None) -> Source:
+def full_name(uri: str | None) -> str:
+    """What names the same data from any working folder."""
     if uri is None:
         raise UserError("No data is named. Pass --data with the dataset's folder or zip.")
-    return open_source(str(demo_memes(pipeline)) if uri == DEMO else uri)
+    return uri if uri == DEMO else str(Location.parse(uri))
+
+
+def find_source(pipeline: Pipeline, uri: str | None) -> Source:
+    return open_source(str(demo_memes(pipeline)) if uri == DEMO else full_name(uri))
 
 
 @once

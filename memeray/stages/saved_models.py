@@ -10,8 +10,13 @@ from memeray.tracking import registry
 from memeray.tracking.registry import Version
 
 
-def open_model(pipeline: Pipeline, uri: str) -> SavedModel:
-    return fetch(pipeline, open_version(pipeline, uri)) if _is_registered(uri) else SavedModel.open(Location.parse(uri))
+def open_model(pipeline: Pipeline, uri: str) -> tuple[SavedModel, str]:
+    """With the name that it goes by."""
+    if _is_registered(uri):
+        version = open_version(pipeline, uri)
+        return fetch(pipeline, version), version.name
+    model = SavedModel.open(Location.parse(uri))
+    return model, model.card()["settings"]["name"]
 
 
 def open_version(pipeline: Pipeline, uri: str) -> Version:
@@ -22,7 +27,11 @@ def open_version(pipeline: Pipeline, uri: str) -> Version:
         found = registry.versions_of(tracker, SavedModel.open(Location.parse(uri)))
         found = [version for version in found if version.name == pipeline.settings.name] or found
     if not found:
-        raise UserError(f"{uri} is not in the registry at {tracker.shown_uri}. Check its name, and --store.")
+        names = ", ".join(model.name for model in tracker.client.search_registered_models(max_results=20))
+        raise UserError(
+            f"{uri} is not in the registry at {tracker.shown_uri}, which has: {names or 'nothing'}. "
+            "Name the model with --model or --recipe, and check --store."
+        )
     if len(found) > 1:
         raise UserError(f"{uri} is registered as {' and '.join(version.uri for version in found)}. Pass one of those.")
     return found[0]
@@ -42,15 +51,17 @@ def fetch(pipeline: Pipeline, version: Version) -> SavedModel:
     return SavedModel.open(artifact.folder / registry.IN_DOWNLOAD)
 
 
-def on_own_data(pipeline: Pipeline, model: SavedModel) -> Pipeline:
-    """Where the settings name no data: the model's own, with its held-out share, tracked in its own experiment."""
-    if pipeline.settings.data.source is not None:
-        return pipeline
-    card, given = model.card(), pipeline.settings.data.model_dump(exclude_unset=True, exclude_none=True)
-    data = Data(**card["settings"]["data"] | {"source": card["data"]["source"]} | given)
-    return Pipeline(
-        pipeline.settings.model_copy(update={"data": data, "name": card["settings"]["name"]}), pipeline.store
-    )
+def for_judging(pipeline: Pipeline, model: SavedModel, name: str) -> Pipeline:
+    """Tracked in the model's own experiment, and with its own precision and data where the settings name none."""
+    settings, card = pipeline.settings, model.card()
+    own = {"name": name}
+    if "precision" not in settings.model_fields_set:
+        own["precision"] = card["settings"]["precision"]
+    data = settings.data
+    if data.source is None:
+        given = data.model_dump(exclude_unset=True, exclude_none=True)
+        data = Data(**card["settings"]["data"] | {"source": card["data"]["source"]} | given)
+    return Pipeline(settings.model_copy(update=own | {"data": data}), pipeline.store)
 
 
 def _is_registered(uri: str) -> bool:

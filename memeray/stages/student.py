@@ -17,8 +17,7 @@ from memeray.runtime.feed import RayFeed
 from memeray.runtime.train import train_on_workers
 from memeray.stages import dapt
 from memeray.stages.backbones import Reader, student_reader, teacher_readers
-from memeray.stages.demo import DEMO
-from memeray.stages.ingest import find_source, labelled_rows
+from memeray.stages.ingest import find_source, full_name, labelled_rows
 from memeray.stages.inputs import prepare_inputs
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
 from memeray.stages.soft_labels import logits_for, soft_labels
@@ -78,11 +77,9 @@ def _write_provenance(pipeline: Pipeline, model: Location, result: dict[str, Any
         corpus = dapt.corpus_rows(pipeline, settings.dapt.data or settings.data.source)
         seen = pd.concat([seen, corpus.assign(role=saved.PRETRAINING)])
     (model / saved.SEEN).write_table(pa.Table.from_pandas(seen[["fingerprint", "role"]], preserve_index=False))
-    source = settings.data.source
-    assert source is not None
     card = {
         "data": {
-            "source": source if source == DEMO else str(Location.parse(source)),
+            "source": full_name(settings.data.source),
             "fingerprint": dataset.shards.fingerprint,
             "classes": dataset.shards.classes,
             "rows": seen["role"].value_counts().to_dict(),

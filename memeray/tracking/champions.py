@@ -1,6 +1,7 @@
 """The `champion` alias: moving it, the record of why, and moving it back."""
 
 import json
+from datetime import UTC, datetime
 from typing import Any
 
 from memeray.errors import UserError
@@ -14,9 +15,11 @@ def champion_of(tracker: Tracker, name: str) -> Version | None:
     return find_version(tracker, f"models:/{name}@champion")
 
 
-def record_decision(tracker: Tracker, version: Version, promoted: bool, reason: str, evidence: dict[str, Any]) -> None:
-    tags = {"decision": "promoted" if promoted else "refused", "reason": reason, "evidence": json.dumps(evidence)}
-    for key, value in tags.items():
+def record_decision(tracker: Tracker, version: Version, decision: str, reason: str, evidence: dict[str, Any]) -> None:
+    """Each decision keeps a tag of its own, so that a later one erases no evidence."""
+    time = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    record = json.dumps({"decision": decision, "reason": reason} | evidence)
+    for key, value in {time: record, "decision": decision, "reason": reason}.items():
         tracker.client.set_model_version_tag(version.name, version.number, f"memeray.promotion.{key}", value)
 
 
@@ -42,7 +45,12 @@ def roll_back(tracker: Tracker, name: str) -> tuple[Version, Version]:
         if restored and restored != current:
             tracker.client.set_registered_model_alias(name, "champion", restored.number)
             _set_former(tracker, name, former)
-            tracker.client.set_model_version_tag(name, current.number, "memeray.promotion.decision", "rolled back")
+            # Left as the challenger, it would be crowned again by the next scheduled `promote`.
+            if find_version(tracker, f"models:/{name}@challenger") == current:
+                tracker.client.delete_registered_model_alias(name, "challenger")
+            reason = f"Rolled back from {current.uri} to {restored.uri}."
+            record_decision(tracker, current, "rolled back", reason, {})
+            record_decision(tracker, restored, "restored", reason, {})
             return current, restored
     raise UserError(f"{name} had no champion before version {current.number}, or it was deleted. Nothing was changed.")
 

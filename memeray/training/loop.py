@@ -88,6 +88,8 @@ class Loop:
         state = self.state
         if self.site.checkpoint and self.site.checkpoint.is_file():
             state.restore(self.site.checkpoint)
+        if not workers.agree(state.position.step, self.site.compute.device):
+            raise RuntimeError("Another job replaced the checkpoint while these workers were reading it.")
         history = state.position.history
         for number, metrics in enumerate(history, start=1):
             self.site.report(Update(number * self.steps_per_epoch, self.steps, metrics, milestone=True))

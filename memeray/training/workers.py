@@ -1,6 +1,7 @@
 """This process's place among the workers. Outside a process group it is the only one."""
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -22,3 +23,10 @@ def sum_over_workers(tensor: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def agree(number: int, device: torch.device) -> bool:
+    """Whether every worker holds the same number. All get the same answer."""
+    numbers = torch.zeros(world_size(), dtype=torch.long, device=device)
+    numbers[rank()] = number
+    return bool((sum_over_workers(numbers) == number).all())

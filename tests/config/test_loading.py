@@ -26,6 +26,7 @@ def test_overrides_are_read_by_the_type_of_their_setting():
     settings = load_settings("siglip", overrides=[*overrides, "student.top_blocks=null"])
     assert (settings.student.learning_rate, settings.student.backbone) == (1e-4, "007")
     assert (settings.teacher.members, settings.student.top_blocks) == (("text", "neighbours"), None)
+    assert load_settings(overrides=["report.slices=[]"]).report.slices == ()
 
 
 def test_a_file_extends_a_recipe_and_overrides_win(tmp_path):

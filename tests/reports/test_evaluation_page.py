@@ -33,8 +33,8 @@ SCORES = scored(np.arange(200) % 2)
 
 def files_for(scores, show_memes=False):
     description = Description(Encoder("vilt"), {}, ("fine", "wrong"), Calibration())
-    metrics = {"held_out": describe(scores) | {"copies_of_training_rows": 0}}
-    subject = Subject({"settings": {"name": "shapes"}}, description, MARKUP, metrics)
+    metrics = {"held_out": describe(scores) | {"copies_of_seen_rows": 0}}
+    subject = Subject("shapes", "0123abcd", description, MARKUP, metrics)
     columns = pd.DataFrame({MARKUP: np.where(scores.index < 50, MARKUP, "other")})
     memes = [Meme(encoded(noise(40, 30)), f"caption {MARKUP}")] * len(worst_mistakes(scores)) if show_memes else None
     return evaluation_files(subject, scores, columns, 0.05, memes)

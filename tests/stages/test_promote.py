@@ -79,7 +79,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pipeline(server, data, tmp_path_factory, embedded_ray):
     store = Store(Location.parse(str(tmp_path_factory.mktemp("store"))))
-    return lambda name: Pipeline(load_settings("paper", None, [f"name={name}", "precision=float32"]), store)
+    return lambda name: Pipeline(load_settings("paper", None, [f"name={name}"]), store)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,10 @@ def models(vilt_folder, data, tmp_path_factory):
         save_student(student, saved.Description(encoder, asdict(shape), ("dark", "bright"), calibration), folder)
         rows = pd.DataFrame({"fingerprint": [MEMES[number].fingerprint for number in seen], "role": "val"})
         rows.to_parquet((folder / saved.SEEN).local())
-        card = {"data": {"source": str(data)}, "settings": {"name": "brightness", "data": {"holdout": 0.1}}}
+        card = {
+            "data": {"source": str(data)},
+            "settings": {"name": "brightness", "precision": "float32", "data": {"holdout": 0.1}},
+        }
         (folder / saved.CARD).write_json(card)
         (folder / "README.md").write_bytes(b"A card.")
         return saved.SavedModel.open(folder)
@@ -124,6 +127,11 @@ def champion(pipeline):
     return pipeline.tracker.client.get_registered_model(pipeline.settings.name).aliases.get("champion")
 
 
+def decisions(pipeline, number):
+    tags = pipeline.tracker.client.get_model_version(pipeline.settings.name, number).tags
+    return [json.loads(tags[key]) for key in sorted(tags) if key.endswith("Z")]
+
+
 def test_better_is_promoted_worse_is_refused_and_rollback_restores(pipeline, models, server, data):
     memes = pipeline("memes")
     add(memes, models["weak"])
@@ -134,13 +142,13 @@ def test_better_is_promoted_worse_is_refused_and_rollback_restores(pipeline, mod
     add(memes, models["good"])
     assert commands.promote(memes, str(models["good"].folder))["promoted"] and champion(memes) == "2"
     tags = memes.tracker.client.get_model_version("memes", "2").tags
-    evidence = json.loads(tags["memeray.promotion.evidence"])
+    (evidence,) = decisions(memes, "2")
     gates = {gate["name"]: gate["figures"] for gate in evidence["gates"]}
     assert (tags["memeray.promotion.decision"], evidence["compared_with"]) == ("promoted", "models:/memes/1")
     # Of 200 test memes, one model has seen 20 and the other 10 more.
     assert (gates["rows"]["rows"], gates["slices"]["compared"]) == (170, 3) and gates["gain"]["low"] > 0
 
-    arguments = ["--model", "models:/memes/1", "--store", memes.store.root, "--json", "precision=float32"]
+    arguments = ["--model", "models:/memes/1", "--store", memes.store.root, "--json"]
     worse = memeray("promote", *arguments)
     assert worse.returncode == 3 and "against the champion" in json.loads(worse.stdout)["reason"]
     assert champion(memes) == "2" and not commands.promote(memes, None)["promoted"]
@@ -158,7 +166,9 @@ print(model.predict(pandas.DataFrame(dict(image=images, text="a red square")))["
     assert commands.rollback(memes) == {"champion": "models:/memes/1", "former_champion": "models:/memes/2"}
     with pytest.raises(UserError, match="no champion before version 1"):
         commands.rollback(memes)
-    assert champion(memes) == "1"
+    assert memes.tracker.client.get_registered_model("memes").aliases == {"champion": "1"}
+    assert [record["decision"] for record in decisions(memes, "1")] == ["promoted", "refused", "restored"]
+    assert [record["decision"] for record in decisions(memes, "2")] == ["promoted", "rolled back"]
 
 
 def test_an_equal_model_is_refused_as_is_one_that_has_seen_the_rows(pipeline, models):
@@ -166,10 +176,9 @@ def test_an_equal_model_is_refused_as_is_one_that_has_seen_the_rows(pipeline, mo
     assert commands.promote(twins, add(twins, models["weak"]))["promoted"]
     seen_most = commands.promote(twins, add(twins, models["twin"]))
     assert not seen_most["promoted"] and "50 unseen held-out memes" in seen_most["reason"]
+    assert "200 held-out rows, a model has seen 150" in seen_most["reason"]
 
-    lenient = Pipeline(
-        load_settings("paper", None, ["name=twins", "precision=float32", "promote.min_rows=50"]), twins.store
-    )
+    lenient = Pipeline(load_settings("paper", None, ["name=twins", "promote.min_rows=50"]), twins.store)
     gates = {gate["name"]: gate for gate in commands.promote(lenient, None)["gates"]}
     assert gates["rows"]["passed"] and not gates["gain"]["passed"] and gates["gain"]["figures"]["gain"] == 0
     assert champion(twins) == "1"
@@ -185,6 +194,7 @@ def test_the_report_reaches_mlflow_sliced_by_the_datas_own_column(pipeline, mode
         ("2", 67),
     ]
     assert b"image/jpeg" not in page.read_bytes()
+    assert b"10 of them are copies of rows that the model was trained or selected on" in page.read_bytes()
     client = memes.tracker.client
     (run,) = client.search_runs([memes.tracker.experiment_id], "tags.`memeray.stage` = 'report'")
     assert {"report.html", "report.json", "roc.csv"} <= {file.path for file in client.list_artifacts(run.info.run_id)}

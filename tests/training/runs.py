@@ -12,6 +12,7 @@ from memeray.models.compute import Compute
 from memeray.models.heads import HeadShape
 from memeray.models.student import Student
 from memeray.models.vilt import MaskedVilt, Vilt
+from memeray.training import workers
 from memeray.training.classifier import Task, fit_classifier, score
 from memeray.training.loop import Loop, Rows, Worksite
 from memeray.training.objectives import MaskedWords
@@ -52,6 +53,7 @@ def outcome(run, folder, **site):
 def as_worker(rank, folder, out):
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{out}/group", rank=rank, world_size=2)
+    assert workers.agree(7, FLOAT32.device) and not workers.agree(rank, FLOAT32.device)
     for run in (student_run, dapt_run):
         safetensors.torch.save_file(outcome(run, folder, micro_batch=3), out / f"{run.__name__}_{rank}")
     torch.distributed.destroy_process_group()
