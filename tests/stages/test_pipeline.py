@@ -53,6 +53,8 @@ def siglip(data, store, clip_folder, tmp_path_factory):
         f"teacher.text_encoder={text_encoder}",
     ]
     small += ["student.top_blocks=1", "student.epochs=2", "teacher.epochs=2", "teacher.folds=2", "precision=float32"]
+    # With a ramp the first epoch has no distillation, and if it were the best, every τ would give the same model.
+    small += ["distill.ramp_epochs=0", "distill.tau=0.5"]
     return lambda *overrides: Pipeline(load_settings("siglip", str(data), [*small, *overrides]), store)
 
 
