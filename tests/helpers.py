@@ -5,10 +5,12 @@ import json
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 from PIL import Image
 
 from memeray.data.demo import WORDS
@@ -85,6 +87,15 @@ def labelled_rows(labels, validation):
 
 def memory_feed(examples):
     return lambda batches: ([examples[number] for number in batch] for batch in batches)
+
+
+def ask_children(question):
+    """`question(process)` for each process below this one. Ray ends idle workers at any moment."""
+    answers = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            answers[process] = question(process)
+    return answers
 
 
 def free_port():

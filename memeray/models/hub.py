@@ -21,7 +21,7 @@ _DESCRIPTIONS = ("*config.json", "tokenizer.json", "special_tokens_map.json", "v
 class Format:
     """The files by which a library's models are known."""
 
-    library: str
+    name: str
     config: str
     tokenizer: tuple[str, ...]
     weights: tuple[str, str]
@@ -75,7 +75,7 @@ def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:
     weights = format.weights_in(folder) or folder / format.weights[0]
     for file in (*(folder / name for name in (format.config, *format.tokenizer)), weights):
         if not file.is_file():
-            raise UserError(f"{setting}={name} has no {file.name}. It must be a whole {format.library} model.")
+            raise UserError(f"{setting}={name} has no {file.name}. It must be a whole {format.name} model.")
         if not _is_whole(file):
             raise UserError(f"{file} is cut short, damaged or only a Git LFS pointer. Download it again.")
     if on_hub:

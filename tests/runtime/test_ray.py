@@ -11,6 +11,7 @@ from memeray.runtime.batch import map_shards
 from memeray.runtime.cluster import Resources, find_resources, plan_resources
 from memeray.runtime.feed import RayFeed
 from memeray.store.location import Location
+from tests.helpers import ask_children
 
 
 @pytest.mark.parametrize(
@@ -35,8 +36,7 @@ def test_a_request_that_one_machine_can_never_meet_is_refused(settings):
 
 
 def test_embedded_ray_listens_on_loopback_only(embedded_ray):
-    processes = psutil.Process().children(recursive=True)
-    sockets = [own for process in processes if process.is_running() for own in process.net_connections("tcp")]
+    sockets = [own for found in ask_children(psutil.Process.net_connections).values() for own in found]
     addresses = {own.laddr.ip.removeprefix("::ffff:") for own in sockets if own.status == psutil.CONN_LISTEN}
     assert addresses and addresses <= {"127.0.0.1", "::1"}
 

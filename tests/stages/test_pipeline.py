@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -27,7 +26,7 @@ from memeray.stages.soft_labels import logits_for, soft_labels
 from memeray.stages.teacher import teacher, teacher_embeddings
 from memeray.store.artifacts import Store
 from memeray.store.location import Location
-from tests.helpers import hateful_memes, mmhs
+from tests.helpers import ask_children, hateful_memes, mmhs
 
 
 @pytest.fixture(scope="module")
@@ -126,8 +125,8 @@ def test_two_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_
         deadline = time.monotonic() + 120
         while not list(faulty.root.local().glob("dapt/*/checkpoint")) and time.monotonic() < deadline:
             time.sleep(0.01)
-        children = psutil.Process().children(recursive=True)
-        killed.append(next(child for child in children if "RayTrainWorker" in " ".join(child.cmdline())))
+        titles = ask_children(lambda process: " ".join(process.cmdline()))
+        killed.append(next(process for process, title in titles.items() if "RayTrainWorker" in title))
         killed[0].kill()
 
     tweets = mmhs(tmp_path / "tweets", {"train": range(1000, 1099)})
