@@ -54,7 +54,9 @@ def vilt_folder(tmp_path_factory):
     weights["mlm_score.decoder.weight"] = weights["vilt.embeddings.text_embeddings.word_embeddings.weight"]
     weights["mlm_score.bias"] = weights.pop("mlm_score.decoder.bias")
     # Biases and position embeddings start at zero, where a forward pass that forgot them would still agree.
-    torch.save({name: w + 0.1 * torch.randn_like(w) for name, w in weights.items()}, folder / "pytorch_model.bin")
+    # Sorted, since safetensors returns its tensors in another order each time, which would undo the seed.
+    weights = {name: weights[name] + 0.1 * torch.randn_like(weights[name]) for name in sorted(weights)}
+    torch.save(weights, folder / "pytorch_model.bin")
     return folder
 
 
