@@ -2,7 +2,7 @@
 
 <store>/<stage>/<key>/manifest.json   its creation publishes the artifact
 <store>/<stage>/<key>/<attempt>/      one writer's files; the manifest names the winner's
-<store>/<stage>/<key>/checkpoint      training state, until the artifact is published
+<store>/<stage>/<key>/checkpoint/     training state, until the artifact is published
 """
 
 import hashlib
@@ -82,7 +82,8 @@ class Store:
         return folder
 
     def checkpoint(self, spec: Spec) -> Location:
-        return self._home(spec) / "checkpoint"
+        # In a folder of its own, so that what a write killed halfway left behind is removed with it.
+        return self._home(spec) / "checkpoint" / "state.safetensors"
 
     def publish(self, spec: Spec, draft: Location, result: dict[str, Any], run_id: str) -> Artifact:
         """Make `draft` the artifact. If another writer got there first, return theirs."""
@@ -102,7 +103,7 @@ class Store:
             (self._home(spec) / "manifest.json").write_json(manifest, overwrite=False)
         except FileExistsError:
             draft.delete()
-        self.checkpoint(spec).delete()
+        self.checkpoint(spec).parent.delete()
         artifact = self.find(spec)
         assert artifact is not None
         return artifact

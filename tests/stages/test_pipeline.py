@@ -123,7 +123,7 @@ def test_two_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_
 
     def kill_a_worker():
         deadline = time.monotonic() + 120
-        while not list(faulty.root.local().glob("dapt/*/checkpoint")) and time.monotonic() < deadline:
+        while not list(faulty.root.local().glob("dapt/*/checkpoint/state.safetensors")) and time.monotonic() < deadline:
             time.sleep(0.01)
         titles = ask_children(lambda process: " ".join(process.cmdline()))
         killed.append(next(process for process, title in titles.items() if "RayTrainWorker" in title))

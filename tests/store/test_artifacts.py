@@ -52,6 +52,13 @@ def test_an_interrupted_write_leaves_the_old_file(store):
     assert len(store.root.children()) == 1
 
 
+def test_publishing_removes_the_checkpoint_and_what_a_killed_write_left(store):
+    store.checkpoint(SPEC).write_bytes(b"whole")
+    (store.checkpoint(SPEC).parent / ".half-written").write_bytes(b"ha")
+    folder = store.publish(SPEC, store.draft(SPEC), {}, "run").folder
+    assert {file.base_name for file in folder.parent.children()} == {"manifest.json", folder.info().base_name}
+
+
 def test_a_newer_format_is_refused(store):
     manifest = store.publish(SPEC, store.draft(SPEC), {}, "run").folder.parent / "manifest.json"
     manifest.write_json(manifest.read_json() | {"format": 99})
