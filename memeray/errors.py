@@ -9,6 +9,10 @@ class RowError(UserError):
     """One row cannot be read. The rest of the data may be fine."""
 
 
+class Failure(Exception):
+    """Something outside the input gave way, and the same command may succeed later. The message names it."""
+
+
 def check_format(found: int, supported: int, what: object) -> None:
     if found > supported:
         raise UserError(f"{what} has format version {found}; this memeray reads up to {supported}. Upgrade memeray.")

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from memeray import __version__
-from memeray.errors import UserError
+from memeray.errors import Failure, UserError
 
 if TYPE_CHECKING:
     from memeray.store.location import Location
@@ -21,6 +21,7 @@ COMMANDS = {
     "teacher": "embed the memes and fit the teacher",
     "soft-labels": "write the teacher's logits, their JSON Lines export and the coverage table",
     "student": "train, calibrate and register a student, with every stage that it needs",
+    "sweep": "search the student's settings, and test the best against no distillation",
     "evaluate": "score a model on the validation and held-out rows, and write its report",
     "promote": "make a model the champion, if held-out rows show it to be better",
     "rollback": "make the previous champion the champion again",
@@ -48,6 +49,13 @@ def _parser() -> argparse.ArgumentParser:
             )
         if name == "predict":
             command.add_argument("--out", required=True, metavar="FILE", help="a .csv, .jsonl or .parquet file")
+        if name == "sweep":
+            command.add_argument(
+                "--space", metavar="NAME|FILE", default="paper", help="paper (the default), wide, tau or a YAML file"
+            )
+            command.add_argument(
+                "--trials", type=int, metavar="N", help="beside the control (default: a whole grid, else 16)"
+            )
         command.add_argument("--data", metavar="URI", help="the dataset's folder or zip, or demo")
         command.add_argument(
             "--recipe",
@@ -78,6 +86,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except UserError as error:
         print(f"memeray: {error}", file=sys.stderr)
         sys.exit(2)
+    except Failure as error:
+        print(f"memeray: {error} The same command resumes.", file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt:
         print("memeray: interrupted. The same command resumes.", file=sys.stderr)
         sys.exit(130)
@@ -85,12 +96,17 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from memeray.config.loading import load_settings
+    from memeray.config.spaces import count_trials, load_space
 
     settings = load_settings(arguments.recipe, arguments.data, arguments.settings)
     names_data = arguments.recipe or arguments.data or any(key.startswith("data.source=") for key in arguments.settings)
     if arguments.command in _ON_A_MODEL and not names_data:
         # The demo's data must not stand in unasked for the data that a real model is judged on.
         settings = load_settings("paper", None, [f"name={settings.name}", *arguments.settings])
+    extras: dict[str, Any] = {"model": arguments.model} if "model" in arguments else {}
+    if "space" in arguments:
+        space = load_space(arguments.space, settings)
+        extras |= {"space": space, "trials": count_trials(space, arguments.trials)}
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     if not sys.stderr.isatty():
@@ -102,7 +118,6 @@ def _run(arguments: argparse.Namespace) -> None:
     from memeray.store.artifacts import Store
 
     pipeline = Pipeline(settings, Store(_lasting(arguments.store)))
-    extras = {"model": arguments.model} if "model" in arguments else {}
     if "out" in arguments:
         extras["out"] = _lasting(arguments.out)
     output = getattr(commands, arguments.command.replace("-", "_"))(pipeline, **extras)

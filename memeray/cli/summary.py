@@ -1,5 +1,6 @@
 """The closing summary, for people."""
 
+from collections import Counter
 from typing import Any
 
 _ROLES = {"val": "validation", "held_out": "held out"}
@@ -18,11 +19,13 @@ def summarise(output: dict[str, Any]) -> str:
             lines += [
                 (gate["name"], f"{'passed' if gate['passed'] else 'FAILED'}: {gate['finding']}") for gate in value
             ]
+        elif name == "trials":
+            lines.append((name, _show(dict(Counter(trial["state"] for trial in value)))))
         elif name == "coverage":
             lines += [(f"{split}, τ={tau}", _show(row)) for split, table in value.items() for tau, row in table.items()]
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and name != "gains":
             lines += [(part, _show(figures)) for part, figures in value.items()]
-        elif name != "total_parameters" and value is not None:
+        elif name not in ("total_parameters", "gains") and value is not None:
             lines.append((name.replace("_", " "), _show(value)))
     width = max(len(name) for name, _ in lines)
     return "\n".join(["", *(f"{name:<{width}}  {text}" for name, text in lines)])

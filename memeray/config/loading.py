@@ -1,8 +1,10 @@
 """Settings from a recipe and `key=value` overrides."""
 
 import difflib
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +37,34 @@ def load_settings(recipe: str | None = None, data: str | None = None, overrides:
     if data is not None:
         given["data.source"] = data
     default_recipe = "demo" if all(given.get(key) in (None, "demo") for key in _DATA_KEYS) else "paper"
-    values = _read_recipe(recipe or default_recipe) | given
+    return _settings(_read_recipe(recipe or default_recipe) | given)
 
+
+def changed(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    return _settings(flatten(settings.model_dump(exclude_unset=True)) | dict(values))
+
+
+def command_line(command: str, settings: Settings, store: str) -> str:
+    """The nearest shipped recipe, and whatever differs from it."""
+    wanted = flatten(settings.of_the_model())
+    data = wanted.pop("data.source")
+
+    def overrides(recipe: str) -> list[str]:
+        base = flatten(load_settings(recipe).of_the_model())
+        return [f"{key}={_as_override(value)}" for key, value in wanted.items() if value != base[key]]
+
+    recipe = min(recipe_names(), key=lambda name: len(overrides(name)))
+    return shlex.join(["memeray", command, "--recipe", recipe, "--data", data, "--store", store, *overrides(recipe)])
+
+
+def read_yaml(file: Traversable) -> Any:
+    try:
+        return yaml.safe_load(file.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _settings(values: Mapping[str, Any]) -> Settings:
     known = [key for key, _ in fields()]
     nested: dict[str, Any] = {}
     for key, value in values.items():
@@ -74,20 +102,21 @@ def _parse_override(override: str) -> tuple[str, Any]:
     return key, text
 
 
+def _as_override(value: Any) -> str:
+    return "null" if value is None else f"[{','.join(value)}]" if isinstance(value, list) else str(value)
+
+
 def _read_recipe(recipe: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The recipe's values by dotted key, over those of the recipe that it extends."""
     if recipe in recipe_names():
-        return flatten(yaml.safe_load(_SHIPPED.joinpath(f"{recipe}.yaml").read_bytes()))
+        return flatten(read_yaml(_SHIPPED / f"{recipe}.yaml"))
     folder = children[-1].parent if children else Path()
     path = (folder / Path(recipe).expanduser()).resolve()
     if not path.is_file():
         raise UserError(f"The recipe {recipe} is neither a YAML file nor one of {', '.join(recipe_names())}.")
     if path in children:
         raise UserError(f"{path} extends itself. Make it extend one of {', '.join(recipe_names())}.")
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    content = read_yaml(path)
     if not isinstance(content, dict) or "extends" not in content:
         raise UserError(f"{path} needs a line such as `extends: paper`, naming the recipe that it changes.")
     return _read_recipe(str(content.pop("extends")), (*children, path)) | flatten(content)

@@ -1,6 +1,7 @@
 """Every setting, with its range. The defaults are the paper's method."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -103,7 +104,9 @@ class Student(Optimisation):
     short_side: int = Field(default=256, ge=1, le=1024)
     """ViLT: the picture's shorter side, in pixels."""
     patience: int = Field(default=3, ge=1)
-    """Epochs without a better validation AUROC before training stops."""
+    """Epochs without a better validation AUROC before training stops, once distillation has had its full weight."""
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """For the student alone, so that another one reuses DAPT and the teacher. Unset, `seed`."""
 
     @property
     def peak_rate(self) -> float:
@@ -119,6 +122,11 @@ class Distill(Section):
     """λ. At 0 no teacher is run."""
     ramp_epochs: int = Field(default=2, ge=0)
     """Epochs over which λ comes into force."""
+
+
+class Sweep(Section):
+    seeds: int = Field(default=3, ge=2, le=100)
+    """Fresh seeds on which the best settings and the control are run again."""
 
 
 class Report(Section):
@@ -152,6 +160,8 @@ class Cluster(Section):
     """Training workers, and actors in batch inference. Unset, one per GPU, or one on CPUs."""
     gpus_per_worker: float | None = Field(default=None, ge=0, le=1)
     """Unset, 1 where the cluster shows a GPU."""
+    parallel_trials: int | None = Field(default=None, ge=1)
+    """Trials of a sweep at a time, each with its own `workers`. Unset, as many as fit the GPUs, or up to 4 on CPUs."""
     micro_batch: int = Field(default=32, ge=1)
     """Most rows in one forward pass. A larger share of a batch is accumulated."""
     checkpoint_seconds: float = Field(default=300, ge=0)
@@ -170,9 +180,21 @@ class Settings(Section):
     teacher: Teacher = Teacher()
     student: Student = Student()
     distill: Distill = Distill()
+    sweep: Sweep = Sweep()
     report: Report = Report()
     promote: Promote = Promote()
     cluster: Cluster = Cluster()
+
+    @property
+    def student_seed(self) -> int:
+        return self.seed if self.student.seed is None else self.student.seed
+
+    def value(self, key: str) -> Any:
+        return attrgetter(key)(self)
+
+    def of_the_model(self) -> dict[str, Any]:
+        """Nested, and without the sections that change no student."""
+        return self.model_dump(mode="json", exclude={"cluster", "sweep", "report", "promote"})
 
     def pick(self, *keys: str) -> dict[str, Any]:
         """These settings, or whole sections, by dotted key: what an artifact's key covers."""

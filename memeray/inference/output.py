@@ -20,7 +20,7 @@ SCHEMA = pa.schema(
 )
 
 
-def _as_text(cell: Any) -> Any:
+def as_text(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
@@ -29,7 +29,7 @@ def _write_csv(file: BinaryIO, batches: Batches) -> None:
     with io.TextIOWrapper(file, encoding="utf-8", newline="") as text:
         writer = csv.writer(text)
         writer.writerow(SCHEMA.names)
-        writer.writerows([_as_text(row[name]) for name in SCHEMA.names] for rows in batches for row in rows)
+        writer.writerows([as_text(row[name]) for name in SCHEMA.names] for rows in batches for row in rows)
 
 
 def _write_json_lines(file: BinaryIO, batches: Batches) -> None:

@@ -7,9 +7,11 @@ from typing import Any
 
 import open_clip
 import torch
+from timm.layers import Attention
 from torch import Tensor, nn
 
 from memeray.data.preprocessing import Example, read_config
+from memeray.models.attention import Packing, attend
 from memeray.models.backbone import Backbone, stack, to_array
 from memeray.models.heads import side_by_side
 from memeray.models.hub import OPEN_CLIP
@@ -33,6 +35,8 @@ class DualEncoder(Backbone):
         for module in self.clip.modules():
             if type(module) is nn.Linear:
                 module.forward = partial(_forward_linear, module)  # type: ignore[method-assign]
+            elif type(module) is Attention and type(module.q_norm) is nn.Identity and module.gate is None:
+                module.forward = partial(_forward_attention, module)  # type: ignore[method-assign]
 
     def precompute(self, examples: list[Example]) -> list[Example]:
         if self.top_blocks is None:
@@ -80,3 +84,11 @@ class DualEncoder(Backbone):
 
 def _forward_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return linear(inputs, layer)
+
+
+def _forward_attention(layer: Attention, states: Tensor, attn_mask: None = None, is_causal: bool = False) -> Tensor:
+    """timm's attention over a picture's patches, which no mask hides."""
+    pictures, patches, _ = states.shape
+    qkv = layer.qkv(states).view(pictures * patches, 3, layer.num_heads, layer.head_dim)
+    context = attend(qkv, Packing([patches] * pictures, states.device))
+    return layer.proj(layer.norm(context.view(pictures, patches, -1)))

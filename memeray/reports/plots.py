@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from matplotlib import rc_context
@@ -23,12 +23,16 @@ class Plots(dict[str, str]):
     """Data URIs by title."""
 
     @contextmanager
-    def unit_square(self, title: str, x_label: str, y_label: str) -> Iterator[Axes]:
+    def axes(self, title: str, x_label: str, y_label: str, **options: Any) -> Iterator[Axes]:
         with rc_context(_STYLE):
             figure = Figure(figsize=(4.4, 3.8), layout="constrained")
-            axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+            axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, **options)
             yield axes
-            figure.legend(loc="outside lower center", ncols=3, columnspacing=1, handlelength=1.4, fontsize=9)
+            if axes.get_legend_handles_labels()[0]:
+                figure.legend(loc="outside lower center", ncols=3, columnspacing=1, handlelength=1.4, fontsize=9)
             picture = io.BytesIO()
             figure.savefig(picture, format="svg", metadata={"Date": None})
         self[title] = data_uri(picture.getvalue(), "image/svg+xml")
+
+    def unit_square(self, title: str, x_label: str, y_label: str) -> AbstractContextManager[Axes]:
+        return self.axes(title, x_label, y_label, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))

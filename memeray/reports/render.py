@@ -13,7 +13,8 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.filters |= {
-    "figure": lambda value: "" if value is None else f"{value:.3f}",
+    "figure": lambda value, digits=3: "" if value is None else f"{value:.{digits}f}",
+    "percent": lambda value: "" if value is None else "<1%" if 0 < value < 0.01 else f"{value:.0%}",
     "count": lambda value: f"{value:,}",
     # Markdown has no escape inside a code span, but a span cannot end without a backtick or a blank line.
     "code": lambda value: f"`{' '.join(str(value).replace('`', ' ').split())}`",

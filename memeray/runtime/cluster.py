@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memeray.config import settings as config
@@ -13,6 +13,8 @@ from memeray.errors import UserError
 from memeray.progress import say
 
 _CPUS_PER_GPU_WORKER = 2
+# Each takes a model's memory, and a search learns nothing from trials that are still running.
+_MOST_CPU_TRIALS = 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Resources:
     cpus: int
     """For each worker, as are `gpus`."""
     gpus: float
+
+    @property
+    def backend(self) -> str:
+        # NCCL refuses two workers on one GPU.
+        return "nccl" if self.gpus == 1 else "gloo"
 
 
 def connect() -> None:
@@ -79,12 +86,32 @@ def configure_ray_data() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
-def find_resources(settings: config.Cluster) -> Resources:
+def _nodes() -> list[dict[str, float]]:
     connect()
     import ray
 
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return plan_resources(settings, nodes, can_grow=bool(os.environ.get("RAY_ADDRESS")))
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def find_resources(settings: config.Cluster) -> Resources:
+    return plan_resources(settings, _nodes(), can_grow=bool(os.environ.get("RAY_ADDRESS")))
+
+
+def find_trial_resources(settings: config.Cluster, trials: int) -> tuple[Resources, int]:
+    return plan_trials(settings, trials, _nodes(), can_grow=bool(os.environ.get("RAY_ADDRESS")))
+
+
+def plan_trials(
+    settings: config.Cluster, trials: int, nodes: list[dict[str, float]], can_grow: bool
+) -> tuple[Resources, int]:
+    """One trial's resources, and how many trials run at a time."""
+    cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
+    gpus_each = float(gpus > 0) if settings.gpus_per_worker is None else settings.gpus_per_worker
+    workers = settings.workers or 1
+    fitting = min(cpus // workers, gpus * int(1 / gpus_each) // workers if gpus_each else _MOST_CPU_TRIALS)
+    parallel = min(trials, settings.parallel_trials or max(1, int(fitting)))
+    together = plan_resources(settings.model_copy(update={"workers": workers * parallel}), nodes, can_grow)
+    return replace(together, workers=workers), parallel
 
 
 def plan_resources(settings: config.Cluster, nodes: list[dict[str, float]], can_grow: bool) -> Resources:

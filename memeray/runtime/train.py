@@ -98,8 +98,7 @@ def train_on_workers(training: Training, resources: Resources, scratch: Location
 
         trainer: Any = TorchTrainer(
             on_worker,  # type: ignore[arg-type]
-            # NCCL refuses two workers on one GPU.
-            torch_config=TorchConfig(backend="nccl" if resources.gpus == 1 else "gloo"),
+            torch_config=TorchConfig(backend=resources.backend),
             scaling_config=train.ScalingConfig(
                 num_workers=resources.workers,
                 use_gpu=resources.gpus > 0,

@@ -8,6 +8,7 @@ from memeray.models.encoders import Encoder
 from memeray.models.hub import OPEN_CLIP, TRANSFORMERS, Pretrained, find_pretrained
 from memeray.stages.demo import DEMO, demo_models
 from memeray.stages.pipeline import Pipeline, once
+from memeray.store.location import Location
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ def _find(pipeline: Pipeline, encoder: Encoder, name: str, setting: str) -> Read
     if encoder.architecture == "vilt" and read_config(pretrained.folder(), "config.json").get("model_type") != "vilt":
         raise UserError(f"{setting}={name} is not a ViLT model. Name one, or use another recipe.")
     return Reader(encoder, pretrained)
+
+
+def absolute_name(name: str) -> str:
+    """What names the same model from any working folder."""
+    return str(Location.parse(name)) if name != DEMO and Location.parse(name).is_folder() else name
 
 
 def student_reader(pipeline: Pipeline) -> Reader:

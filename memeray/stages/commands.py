@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from memeray.config.loading import changed
+from memeray.config.spaces import Space
 from memeray.inference.saved import IN_ARTIFACT, SavedModel
 from memeray.stages import dapt as dapt_stage
 from memeray.stages import evaluate as evaluate_stage
@@ -10,9 +12,10 @@ from memeray.stages import predict as predict_stage
 from memeray.stages import promote as promote_stage
 from memeray.stages import soft_labels as soft_labels_stage
 from memeray.stages import student as student_stage
+from memeray.stages import sweep as sweep_stage
 from memeray.stages import teacher as teacher_stage
 from memeray.stages.evaluation_report import PAGE, evaluation_report
-from memeray.stages.pipeline import Pipeline
+from memeray.stages.pipeline import Pipeline, once
 from memeray.stages.saved_models import for_judging, open_model
 from memeray.store.artifacts import Artifact
 from memeray.store.location import Location
@@ -43,8 +46,7 @@ def soft_labels(pipeline: Pipeline) -> Output:
 
 
 def student(pipeline: Pipeline) -> Output:
-    artifact = student_stage.student(pipeline)
-    model = SavedModel.open(artifact.folder / IN_ARTIFACT)
+    artifact, model = student_stage.student(pipeline), _student_model(pipeline)
     where = {"model": str(model.folder), "registered": register(pipeline.tracker, model, artifact.run_id).uri}
     return where | _pick(artifact, "metrics", "trainable_parameters", "total_parameters")
 
@@ -53,7 +55,15 @@ def run(pipeline: Pipeline) -> Output:
     output, artifact = student(pipeline), student_stage.student(pipeline)
     if pipeline.settings.distill.weight:
         output["soft_labels"] = str(soft_labels_stage.export_soft_labels(pipeline).folder)
-    return output | _evaluation(pipeline, SavedModel.open(artifact.folder / IN_ARTIFACT), artifact)
+    return output | _evaluation(pipeline, _student_model(pipeline), artifact)
+
+
+def sweep(pipeline: Pipeline, space: Space, trials: int) -> Output:
+    artifact = sweep_stage.sweep(pipeline, space, trials)
+    winner = next(trial for trial in artifact.result["trials"] if trial["name"] == artifact.result["winner"])
+    output = student(pipeline.under(changed(pipeline.settings, winner["settings"])))
+    findings = _pick(artifact, "trials", "gains", "answer", "winner", "command")
+    return findings | {name: output[name] for name in ("model", "registered")} | {"report": str(artifact.folder / PAGE)}
 
 
 def evaluate(pipeline: Pipeline, model: str) -> Output:
@@ -72,6 +82,11 @@ def rollback(pipeline: Pipeline) -> Output:
 
 def predict(pipeline: Pipeline, model: str, out: Location) -> Output:
     return {"out": str(out)} | predict_stage.predict(pipeline, open_model(pipeline, model)[0], out)
+
+
+@once
+def _student_model(pipeline: Pipeline) -> SavedModel:
+    return SavedModel.open(student_stage.student(pipeline).folder / IN_ARTIFACT)
 
 
 def _evaluation(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = None) -> Output:

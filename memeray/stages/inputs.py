@@ -26,19 +26,21 @@ from memeray.store.location import Location
 
 
 @once
-def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader) -> Artifact:
-    """For the whole training and validation splits, so that a change of `data.holdout` computes nothing again."""
+def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader, split: str | None = None) -> Artifact:
+    """For `split`, or else the whole training and validation splits, whatever `data.holdout` is."""
     dataset, encoder, settings = ingest(pipeline, uri), reader.encoder, pipeline.settings
     spec = Spec(
         _stage_name(encoder),
         1,
-        encoder.settings() | ({"precision": settings.precision} if encoder.has_frozen_part else {}),
+        encoder.settings()
+        | ({"precision": settings.precision} if encoder.has_frozen_part else {})
+        | ({"split": split} if split else {}),
         {"data": dataset.shards.fingerprint, "backbone": reader.pretrained.revision},
         {"data.source": uri, "backbone": reader.pretrained.name},
     )
 
     def build(job: Job) -> dict[str, Any]:
-        splits = ["train", validation_split(dataset.index)]
+        splits: list[str | None] = [split] if split else ["train", validation_split(dataset.index)]
         rows = dataset.index[dataset.index["split"].isin(splits)]
         batch = settings.cluster.micro_batch
         make_work = partial(_Preparer, dataset.shards, splits, reader, settings.precision, batch, job.folder)

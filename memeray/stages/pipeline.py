@@ -58,6 +58,12 @@ class Pipeline:
         self.settings, self.store = settings, store
         self.tracker = Tracker(store.root, settings.name)
         self.answers: dict[Any, Any] = {}
+        self.announced: set[str] = set()
+
+    def under(self, settings: Settings) -> "Pipeline":
+        other = Pipeline(settings, self.store)
+        other.announced = self.announced
+        return other
 
     @cached_property
     def resources(self) -> Resources:
@@ -65,8 +71,11 @@ class Pipeline:
 
     def make(self, spec: Spec, build: Callable[[Job], dict[str, Any]], upstream: Sequence[Artifact] = ()) -> Artifact:
         """The artifact for `spec`: the stored one, or what `build` writes and returns."""
+        is_news = spec.key not in self.announced
+        self.announced.add(spec.key)
         if found := self.store.find(spec):
-            say(f"{spec.stage}: already in the store")
+            if is_news:
+                say(f"{spec.stage}: already in the store")
             return found
         started = time.monotonic()
         upstream_runs = {artifact.spec.stage: artifact.run_id for artifact in upstream}

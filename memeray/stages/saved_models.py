@@ -61,7 +61,7 @@ def for_judging(pipeline: Pipeline, model: SavedModel, name: str) -> Pipeline:
     if data.source is None:
         given = data.model_dump(exclude_unset=True, exclude_none=True)
         data = Data(**card["settings"]["data"] | {"source": card["data"]["source"]} | given)
-    return Pipeline(settings.model_copy(update=own | {"data": data}), pipeline.store)
+    return pipeline.under(settings.model_copy(update=own | {"data": data}))
 
 
 def _is_registered(uri: str) -> bool:

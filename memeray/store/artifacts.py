@@ -85,6 +85,10 @@ class Store:
         # In a folder of its own, so that what a write killed halfway left behind is removed with it.
         return self._home(spec) / "checkpoint" / "state.safetensors"
 
+    def ledger(self, spec: Spec) -> Location:
+        """The one file that changes: a record of work that later jobs add to."""
+        return self._home(spec) / "ledger.json"
+
     def publish(self, spec: Spec, draft: Location, result: dict[str, Any], run_id: str) -> Artifact:
         """Make `draft` the artifact. If another writer got there first, return theirs."""
         manifest = {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -105,6 +106,10 @@ class Location:
     def write_table(self, table: pa.Table) -> None:
         with self.create() as file:
             pq.write_table(table, file)
+
+    def copy_to(self, other: "Location") -> None:
+        with self.open() as source, other.create() as file:
+            shutil.copyfileobj(source, file)
 
     def delete(self) -> None:
         with suppress(FileNotFoundError):

@@ -109,12 +109,17 @@ class Tracker:
             raise UserError(f"The MLflow experiment {self.experiment} was deleted. Restore it, or pass name=ANOTHER.")
         return found.experiment_id
 
+    def start(self, name: str, tags: dict[str, str], settings: Mapping[str, Any]) -> Run:
+        from mlflow.entities import Param
+
+        run = Run(self.client, self.client.create_run(self.experiment_id, tags=tags, run_name=name).info.run_id)
+        self.client.log_batch(run.id, params=[Param(key, str(value)) for key, value in settings.items()])
+        return run
+
     @contextmanager
     def run(self, spec: Spec, upstream_runs: Mapping[str, str]) -> Iterator[Run]:
         """An interrupted attempt's run is carried on, so that none stays RUNNING and its curves stay whole."""
         client = self.client
-        from mlflow.entities import Param
-
         unfinished = f"tags.`memeray.key` = '{spec.key}' and attributes.status != 'FINISHED'"
         if earlier := client.search_runs([self.experiment_id], unfinished, max_results=1):
             run = Run(client, earlier[0].info.run_id)
@@ -122,10 +127,7 @@ class Tracker:
         else:
             tags = {"stage": spec.stage, "key": spec.key, "version": __version__}
             lineage = flatten({"memeray": tags | {"input": spec.inputs, "upstream_run": upstream_runs}})
-            run = Run(client, client.create_run(self.experiment_id, tags=lineage, run_name=spec.stage).info.run_id)
-            client.log_batch(
-                run.id, params=[Param(name, str(value)) for name, value in (spec.settings | spec.names).items()]
-            )
+            run = self.start(spec.stage, lineage, spec.settings | spec.names)
         status = "FAILED"
         try:
             yield run

@@ -26,6 +26,7 @@ class Position:
     rows_seen: int = 0
     seconds: float = 0.0
     """Spent on updates, waiting for data included."""
+    finished: bool = False
 
     def summary(self) -> dict[str, Any]:
         return {"epochs": len(self.history), "history": self.history, "rows_per_second": self.rows_seen / self.seconds}

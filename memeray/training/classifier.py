@@ -14,6 +14,7 @@ from memeray.data.shards import row_hashes
 from memeray.errors import UserError
 from memeray.evaluation.metrics import auroc
 from memeray.inference.calibration import margins
+from memeray.models.gate import gate
 from memeray.training import workers
 from memeray.training.checkpoint import Position
 from memeray.training.loop import Loop, Rows, Validation, Worksite
@@ -63,9 +64,17 @@ def fit_classifier(
     training_rows: np.ndarray | None = None,
     teacher_logits: np.ndarray | None = None,
     distill: config.Distill | None = None,
+    pause_after: int | None = None,
 ) -> Position:
     numbers = task.numbers(TRAIN) if training_rows is None else training_rows
     objective = Classification(model, task.labels, task.class_weights, teacher_logits, distill)
     val = task.numbers(VAL)
-    validation = Validation(lambda: auroc(task.labels[val], margins(score(model, task, val, site))), settings.patience)
-    return Loop(objective, Rows(numbers, row_hashes(task.rows), task.feed), settings, seed, site).run(validation)
+    least_epochs = 1
+    if teacher_logits is not None and distill and gate(teacher_logits[numbers], distill.temperature, distill.tau).any():
+        least_epochs += distill.ramp_epochs
+
+    def measure() -> float:
+        return auroc(task.labels[val], margins(score(model, task, val, site)))
+
+    loop = Loop(objective, Rows(numbers, row_hashes(task.rows), task.feed), settings, seed, site)
+    return loop.run(Validation(measure, settings.patience, least_epochs), pause_after)

@@ -39,6 +39,8 @@ class Validation:
     measure: Callable[[], float]
     """The model's AUROC on the validation rows, the same on every worker."""
     patience: int
+    least_epochs: int = 1
+    """Patience cannot end a run before this many."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Loop:
             )
         self.last_saved = time.monotonic()
 
-    def run(self, validation: Validation | None = None) -> Position:
+    def run(self, validation: Validation | None = None, pause_after: int | None = None) -> Position:
         """Train, from the checkpoint if there is one. With `validation`, the model ends as its best epoch left it."""
         state = self.state
         if self.site.checkpoint and self.site.checkpoint.is_file():
@@ -94,9 +96,7 @@ class Loop:
         for number, metrics in enumerate(history, start=1):
             self.site.report(Update(number * self.steps_per_epoch, self.steps, metrics, milestone=True))
 
-        while len(history) < self.settings.epochs:
-            if validation and history and len(history) - 1 - best_epoch(history) >= validation.patience:
-                break
+        while not self._is_finished(validation) and len(history) < (pause_after or math.inf):
             metrics = self._train_epoch(len(history))
             history.append(metrics | ({"val_auroc": validation.measure()} if validation else {}))
             if validation and best_epoch(history) == len(history) - 1:
@@ -107,7 +107,14 @@ class Loop:
 
         for name, best in state.best.items():
             state.parameters[name].data.copy_(best)
+        state.position.finished = self._is_finished(validation)
         return state.position
+
+    def _is_finished(self, validation: Validation | None) -> bool:
+        history = self.state.position.history
+        if validation and validation.least_epochs <= len(history) < self.settings.epochs:
+            return len(history) - 1 - best_epoch(history) >= validation.patience
+        return len(history) >= self.settings.epochs
 
     def _train_epoch(self, epoch: int) -> dict[str, float]:
         position = self.state.position

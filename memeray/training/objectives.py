@@ -50,7 +50,8 @@ class Classification(Objective):
         logits = self.model(batch.examples, batch.seeds)
         labels = torch.tensor(self.labels[batch.rows], device=logits.device)
         supervised = supervised_loss(logits, labels, logits.new_tensor(self.weights))
-        if self.teacher_logits is None or self.distill is None:
+        # Until the ramp starts, even the logged terms are the same whatever the teacher, so a sweep can share them.
+        if self.teacher_logits is None or self.distill is None or not ramp(batch.epoch, self.distill.ramp_epochs):
             return {"loss": supervised}
         teacher, distill = self.teacher_logits[batch.rows], self.distill
         passed = logits.new_tensor(gate(teacher, distill.temperature, distill.tau))

@@ -47,7 +47,11 @@ def outcome(run, folder, **site):
     model, position, extras = run(folder, **site)
     # A key's bias shifts all of a query's scores alike. Its gradient is rounding noise, which Adam magnifies.
     parameters = {name: value.detach() for name, value in trainable(model).items() if "key.bias" not in name}
-    return parameters | extras | {"history": torch.tensor([list(epoch.values()) for epoch in position.history])}
+    return (
+        parameters
+        | extras
+        | {"history": torch.tensor([value for epoch in position.history for value in epoch.values()])}
+    )
 
 
 def as_worker(rank, folder, out):

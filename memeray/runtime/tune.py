@@ -1,0 +1,112 @@
+"""A schedule's trials on Ray Tune, an epoch at a step, on actors that pass from one trial to the next.
+
+Import this after `connect`.
+"""
+
+import io
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from memeray.runtime.cluster import Resources
+from memeray.runtime.crew import Crew, Work
+from memeray.search.schedule import Schedule
+from memeray.search.trials import Trial
+
+_RETRIES = 2
+# The schedule keeps the ledger and says what happens, so Tune's own files, output and Ctrl-C handling are off.
+_ENVIRONMENT = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "86400",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+}
+
+
+class _Epochs(tune.Trainable):
+    def setup(self, config: dict[str, Any], work: Work, resources: Resources) -> None:  # type: ignore[override]
+        self.crew = Crew(work, resources)
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.order, self.epochs = new_config["order"], 0
+        return True
+
+    def step(self) -> dict[str, Any]:
+        outcome = self.crew(self.order, self.epochs + 1)
+        self.epochs = len(outcome.get("history", ()))
+        # Tune flattens a result's dictionaries, but not its lists.
+        return {"outcome": [outcome]}
+
+
+class _Source(Searcher):
+    def __init__(self, schedule: Schedule, order_for: Callable[[Trial], Any], parallel: int) -> None:
+        super().__init__()
+        self.schedule, self.order_for, self.parallel = schedule, order_for, parallel
+        self.running: dict[str, Trial] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        if len(self.running) >= self.parallel:
+            return None
+        if not (trial := self.schedule.upcoming()):
+            return None if self.running else Searcher.FINISHED
+        self.running[trial_id] = trial
+        self.schedule.start(trial)
+        return {"order": self.order_for(trial)}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        del self.running[trial_id]
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+    def save(self, checkpoint_path: str) -> None:
+        """Tune's own state is never restored."""
+
+
+class _Judge(FIFOScheduler):
+    def __init__(self, source: _Source) -> None:
+        super().__init__()
+        self.source = source
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        goes_on = self.source.schedule.observe(self.source.running[trial.trial_id], *result["outcome"])
+        return self.CONTINUE if goes_on else self.STOP
+
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
+        # Tune also calls this before a retry.
+        if not trial.should_recover():
+            cause = (trial.get_error() or "Its workers were lost.").strip().splitlines()[-1]
+            self.source.schedule.crash(self.source.running[trial.trial_id], cause)
+
+
+def run_trials(
+    schedule: Schedule, order_for: Callable[[Trial], Any], work: Work, resources: Resources, parallel: int
+) -> None:
+    """`work(order, epochs)` trains until that many epochs are done, from the trial's own checkpoint."""
+    os.environ.update(_ENVIRONMENT | {"TUNE_MAX_PENDING_TRIALS_PG": str(parallel)})
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    source = _Source(schedule, order_for, parallel)
+    bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
+        # `Tuner` would pickle the searcher, and with it the tracker's connection.
+        tune.run(
+            tune.with_parameters(_Epochs, work=work, resources=resources),
+            resources_per_trial=tune.PlacementGroupFactory([bundle] * resources.workers),
+            search_alg=source,
+            scheduler=_Judge(source),
+            num_samples=-1,
+            reuse_actors=True,
+            max_failures=_RETRIES,
+            raise_on_failed_trial=False,
+            storage_path=scratch,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            verbose=0,
+        )

@@ -1,0 +1,69 @@
+"""What the reruns show on the held-out rows."""
+
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from memeray.evaluation.metrics import RESAMPLES, auroc, interval, resampled_aurocs
+from memeray.search.trials import Trial
+
+Gain = dict[str, Any]
+
+
+def gain_over_seeds(labels: np.ndarray, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Gain:
+    """The mean gain in AUROC of each seed's first margins over its second, with a 95% interval.
+
+    The interval covers the choice of rows, by a paired bootstrap, and that of seeds, by Student's t.
+    """
+    new, old = (np.array([auroc(labels, margins) for margins in arm]) for arm in zip(*pairs, strict=True))
+    by_rows = np.mean([resampled_aurocs(labels, one) - resampled_aurocs(labels, other) for one, other in pairs], axis=0)
+    by_seeds = stats.sem(new - old) * stats.t.ppf((np.arange(RESAMPLES) + 0.5) / RESAMPLES, len(pairs) - 1)
+    low, high = interval(by_rows + by_seeds)
+    figures = {"gain": float(np.mean(new - old)), "low": low, "high": high}
+    return figures | {"auroc": float(new.mean()), "baseline": float(old.mean()), "seeds": len(pairs)}
+
+
+def compare(labels: np.ndarray, reruns: list[Trial], baselines: list[Trial]) -> Gain | None:
+    """None unless two seeds finished on both sides."""
+    pairs = [
+        (np.array(rerun.held_out), np.array(baseline.held_out))
+        for rerun, baseline in zip(reruns, baselines, strict=True)
+        if rerun.held_out and baseline.held_out
+    ]
+    return gain_over_seeds(labels, pairs) if len(pairs) > 1 else None
+
+
+def verdict(labels: np.ndarray, reruns: dict[str, list[Trial]]) -> dict[str, Any]:
+    """From each of the schedule's arms, seed by seed."""
+    courses = {arm: own[0].course.key for arm, own in reruns.items()}
+    gains, sentences = {}, []
+    if "distilled" in reruns:
+        gains["distillation"] = compare(labels, reruns["distilled"], reruns["undistilled"])
+        outcomes = ("Distillation helped", "Distillation did harm", "Distillation made no clear difference")
+        sentences.append(_in_words(gains["distillation"], outcomes, "without it", len(labels)))
+    else:
+        sentences.append("Distillation was not measured: in no trial with a result did the gate let it act.")
+    pair = courses["winner"], courses["control"]
+    if pair[0] == pair[1]:
+        sentences.append("No trial beat the control on the validation rows, so the control is the winner.")
+    elif pair != (courses.get("distilled"), courses.get("undistilled")):
+        gains["winner"] = compare(labels, reruns["winner"], reruns["control"])
+        outcomes = (
+            "The winner beat the control",
+            "The winner fell short of the control",
+            "The winner is no clear gain",
+        )
+        sentences.append(_in_words(gains["winner"], outcomes, "for the control", len(labels)))
+    return {"answer": " ".join(sentences), "gains": gains}
+
+
+def _in_words(gain: Gain | None, outcomes: tuple[str, str, str], baseline: str, rows: int) -> str:
+    if gain is None:
+        return f"Too many reruns failed to tell whether {outcomes[0].lower()}."
+    outcome = outcomes[0] if gain["low"] > 0 else outcomes[1] if gain["high"] < 0 else outcomes[2]
+    return (
+        f"{outcome}: AUROC {gain['auroc']:.3f} against {gain['baseline']:.3f} {baseline}, a change of "
+        f"{gain['gain']:+.3f} (95% interval {gain['low']:+.3f} to {gain['high']:+.3f}) on {rows:,} held-out memes "
+        f"over {gain['seeds']} fresh seeds."
+    )

@@ -1,0 +1,128 @@
+"""What a student is trained from, and how a worker trains it. `student` and a sweep's trials both go through here."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import pandas as pd
+
+from memeray.config.settings import Settings
+from memeray.data.examples import Examples
+from memeray.runtime.feed import RayFeed
+from memeray.stages import dapt
+from memeray.stages.backbones import Reader, student_reader, teacher_readers
+from memeray.stages.ingest import find_source, labelled_rows
+from memeray.stages.inputs import prepare_inputs
+from memeray.stages.pipeline import Pipeline, once
+from memeray.stages.soft_labels import logits_for, soft_labels
+from memeray.store.artifacts import Artifact, Spec
+from memeray.store.location import Location
+
+if TYPE_CHECKING:
+    from memeray.models.backbone import Backbone
+    from memeray.models.student import Student
+    from memeray.training.checkpoint import Position
+    from memeray.training.classifier import Task
+    from memeray.training.loop import Worksite
+
+
+@dataclass(frozen=True)
+class StudentPlan:
+    settings: Settings
+    reader: Reader
+    upstream: dict[str, Artifact]
+    """By stage."""
+    classes: tuple[str, ...]
+    rows: pd.DataFrame
+    examples: Examples
+    teacher_logits: np.ndarray | None
+
+    def under(self, settings: Settings) -> Self:
+        """For settings that need the same artifacts, or the same less the soft labels."""
+        if settings.distill.weight:
+            return replace(self, settings=settings)
+        upstream = {stage: artifact for stage, artifact in self.upstream.items() if stage != "soft-labels"}
+        return replace(self, settings=settings, upstream=upstream, teacher_logits=None)
+
+    @property
+    def spec(self) -> Spec:
+        settings = self.settings
+        own = settings.pick("precision", "student", "data.holdout", *["distill"] * bool(settings.distill.weight))
+        return Spec(
+            "student",
+            2,
+            own | {"student.seed": settings.student_seed},
+            {stage: artifact.key for stage, artifact in self.upstream.items()}
+            | {"backbone": self.reader.pretrained.revision},
+            settings.names("data.source", "student.backbone"),
+        )
+
+    @property
+    def adapted_backbone(self) -> Location | None:
+        return self.upstream["dapt"].folder / dapt.BACKBONE if "dapt" in self.upstream else None
+
+    @property
+    def task(self) -> "Task":
+        from memeray.training.classifier import Task
+
+        return Task(self.rows, RayFeed(self.examples), len(self.classes))
+
+    def load_backbone(self) -> "Backbone":
+        adapted = self.adapted_backbone
+        return self.reader.encoder.load(adapted.local() if adapted else self.reader.pretrained.folder())
+
+    def new_student(self, backbone: "Backbone") -> "Student":
+        import torch
+
+        from memeray.models.heads import HeadShape
+        from memeray.models.student import Student
+
+        own = self.settings.student
+        torch.manual_seed(self.settings.student_seed)
+        return Student(backbone, HeadShape(own.head, len(self.classes), own.head_width, own.dropout), own.tuning)
+
+    def fit(self, model: "Student", site: "Worksite", pause_after: int | None = None) -> "Position":
+        from memeray.training.classifier import fit_classifier
+
+        settings = self.settings
+        return fit_classifier(
+            model,
+            self.task,
+            settings.student,
+            settings.student_seed,
+            site,
+            teacher_logits=self.teacher_logits,
+            distill=settings.distill,
+            pause_after=pause_after,
+        )
+
+
+def check_names(pipeline: Pipeline) -> None:
+    """Whatever is misnamed or cannot be had should fail now, not after hours of DAPT."""
+    settings = pipeline.settings
+    find_source(pipeline, settings.data.source)
+    if settings.dapt.data:
+        find_source(pipeline, settings.dapt.data)
+    student_reader(pipeline)
+    if settings.distill.weight:
+        teacher_readers(pipeline)
+
+
+@once
+def plan_student(pipeline: Pipeline) -> StudentPlan:
+    """Makes whatever is missing upstream."""
+    check_names(pipeline)
+    settings, reader = pipeline.settings, student_reader(pipeline)
+    dataset, rows = labelled_rows(pipeline)
+    adapted = dapt.dapt(pipeline) if settings.dapt.epochs else None
+    labels = soft_labels(pipeline) if settings.distill.weight else None
+    inputs = prepare_inputs(pipeline, settings.data.source, reader)
+    return StudentPlan(
+        settings,
+        reader,
+        {artifact.spec.stage: artifact for artifact in (inputs, adapted, labels) if artifact},
+        dataset.shards.classes,
+        rows,
+        Examples.of(rows, inputs.folder),
+        logits_for(rows, labels) if labels else None,
+    )

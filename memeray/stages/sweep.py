@@ -1,0 +1,155 @@
+"""Sweep: many students on shared inputs, a verdict on held-out rows, and the page that gives it."""
+
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+
+from memeray.config.loading import changed, command_line
+from memeray.config.settings import Settings
+from memeray.config.spaces import Range, Space
+from memeray.data.roles import HELD_OUT, TRAIN, assign_roles
+from memeray.errors import Failure, UserError
+from memeray.progress import Update, say
+from memeray.runtime.cluster import find_trial_resources
+from memeray.search.schedule import Schedule
+from memeray.search.trials import NO_DISTILLATION, Ledger, Trial, Values
+from memeray.stages.backbones import absolute_name
+from memeray.stages.ingest import full_name, labelled_rows
+from memeray.stages.pipeline import Job, Pipeline
+from memeray.stages.student_plan import check_names
+from memeray.stages.trials import Order, Workshop, prepare_workshop
+from memeray.store.artifacts import Artifact, Spec
+from memeray.store.location import Location
+from memeray.tracking.children import Children
+
+_FEWEST_HELD_OUT = 5
+
+
+def sweep(pipeline: Pipeline, space: Space, size: int) -> Artifact:
+    settings = pipeline.settings
+    check_names(pipeline.under(changed(settings, NO_DISTILLATION)))
+    workshop = prepare_workshop(pipeline, space, _held_out_rows(pipeline))
+    upstream = {artifact.key: artifact for plan in workshop.plans.values() for artifact in plan.upstream.values()}
+    search = Spec(
+        "search",
+        1,
+        settings.pick("seed", "distill")
+        | {f"space.{key}": asdict(own) if isinstance(own, Range) else own for key, own in space.items()},
+        {"control": workshop.plan(NO_DISTILLATION).spec.key} | {key: key for key in upstream},
+    )
+    shown = {"trials": size, "command": _command(pipeline, {})}
+    spec = Spec("sweep", 1, search.settings | settings.pick("sweep") | shown, {"search": search.key})
+
+    def build(job: Job) -> dict[str, Any]:
+        return _Sweep(pipeline, workshop, job, space, size, Ledger.open(pipeline.store.ledger(search))).run()
+
+    return pipeline.make(spec, build, list(upstream.values()))
+
+
+def _held_out_rows(pipeline: Pipeline) -> pd.DataFrame:
+    """One copy of each held-out meme that is not also a training or a validation row."""
+    dataset, seen = labelled_rows(pipeline)
+    rows = assign_roles(dataset.index, pipeline.settings.data.holdout)
+    rows = rows[(rows["role"] == HELD_OUT) & ~rows["fingerprint"].isin(seen["fingerprint"])]
+    rows = rows.drop_duplicates(["fingerprint", "label"]).reset_index(drop=True)
+    if min((rows["label"] == label).sum() for label in range(len(dataset.shards.classes))) < _FEWEST_HELD_OUT:
+        raise UserError(
+            f"A sweep's verdict needs {_FEWEST_HELD_OUT} unseen held-out memes of each class, and the data has "
+            f"{len(rows)} in all. Label more of its test split or, if it has none, raise data.holdout."
+        )
+    return rows
+
+
+def _command(pipeline: Pipeline, values: Values) -> str:
+    """It gives the same student from any folder, and with no recipe file."""
+    settings: Settings = changed(pipeline.settings, values)
+    names = {
+        key: (full_name if key in ("data.source", "dapt.data") else absolute_name)(name)
+        for key, name in settings.names("data", "dapt", "teacher", "student").items()
+        if name
+    }
+    return command_line("student", changed(settings, names), str(pipeline.store.root))
+
+
+class _Sweep:
+    def __init__(
+        self, pipeline: Pipeline, workshop: Workshop, job: Job, space: Space, size: int, ledger: Ledger
+    ) -> None:
+        self.pipeline, self.workshop, self.job, settings = pipeline, workshop, job, pipeline.settings
+        seeds = [(settings.student_seed + number) % 2**32 for number in range(1, settings.sweep.seeds + 1)]
+        self.schedule = Schedule(space, size, settings.seed, seeds, ledger, workshop.course, self._on_change)
+        self.children = Children(pipeline.tracker, job.run)
+
+    def run(self) -> dict[str, Any]:
+        schedule = self.schedule
+        try:
+            for trial in schedule.trials:
+                self.children.show(trial)
+            if schedule.upcoming():
+                resources, parallel = find_trial_resources(self.pipeline.settings.cluster, schedule.size + 1)
+                say(f"sweep: the control and {schedule.size} trials, {parallel} at a time")
+                from memeray.runtime.tune import run_trials
+
+                run_trials(schedule, self._order, self.workshop, resources, parallel)
+            reruns = {arm: schedule.reruns(arm, values) for arm, values in schedule.arms().items()}
+            for rerun in (rerun for own in reruns.values() for rerun in own):
+                self.children.show(rerun)
+        finally:
+            self.children.close()
+        for trial in (schedule.trials[0], *(rerun for own in reruns.values() for rerun in own)):
+            if trial.state == "crashed":
+                raise Failure(f"The sweep cannot do without {trial.name}, which crashed: {trial.error}")
+        if not (winner := schedule.winner):
+            raise UserError(f"No trial finished. The control failed with: {schedule.trials[0].error}")
+        self._hand_over(winner)
+        return self._report(winner, reruns)
+
+    def _checkpoint(self, key: str) -> Location:
+        return self.job.checkpoint.parent / f"{key}.safetensors"
+
+    def _order(self, trial: Trial) -> Order:
+        course, is_rerun = trial.course, "student.seed" in trial.values
+        first_epoch = self._checkpoint(course.first_epoch) if course.first_epoch else None
+        return Order(trial.values, self._checkpoint(course.key), first_epoch, is_rerun)
+
+    def _on_change(self, trial: Trial) -> None:
+        schedule = self.schedule
+        self.children.show(trial)
+        if trial.has_ended:
+            outcome = trial.error or f"validation AUROC {trial.val_auroc:.4f} in {len(trial.history)} epochs"
+            state = f"equals {trial.same_as}" if trial.same_as else trial.state
+            say(f"sweep: {trial.name} {state}: {outcome}")
+            # Only the winner's weights are needed again. A crashed trial resumes from its own.
+            for ended in (*schedule.trials, trial):
+                if ended.has_ended and not ended.same_as and ended.state != "crashed" and ended is not schedule.winner:
+                    self._checkpoint(ended.course.key).delete()
+        self.job.report(Update(sum(own.has_ended for own in schedule.trials), schedule.size + 1))
+
+    def _hand_over(self, winner: Trial) -> None:
+        """The student stage finds the winner's finished checkpoint as its own, and has only to calibrate and save."""
+        store, spec = self.pipeline.store, self.workshop.plan(winner.values).spec
+        if self._checkpoint(winner.course.key).is_file() and not store.find(spec):
+            self._checkpoint(winner.course.key).copy_to(store.checkpoint(spec))
+
+    def _report(self, winner: Trial, reruns: dict[str, list[Trial]]) -> dict[str, Any]:
+        from memeray.reports.sweep import Findings, sweep_files, trial_entry
+        from memeray.search.verdict import verdict
+
+        settings, schedule = self.pipeline.settings, self.schedule
+        labels, plan = self.workshop.held_out["label"].to_numpy(), next(iter(self.workshop.plans.values()))
+        is_training = (plan.rows["role"] == TRAIN).to_numpy()
+        result = verdict(labels, reruns) | {
+            "command": _command(self.pipeline, winner.values),
+            "winner": winner.name,
+            "trials": list(map(trial_entry, schedule.trials)),
+        }
+        teacher = None
+        if plan.teacher_logits is not None:
+            teacher = plan.rows["label"].to_numpy()[is_training], plan.teacher_logits[is_training]
+        source = full_name(settings.data.source)
+        findings = Findings(settings, source, schedule.space, schedule.trials, reruns, labels, teacher)
+        for name, content in sweep_files(findings, result).items():
+            (self.job.folder / name).write_bytes(content.encode())
+        self.job.run.attach(self.job.folder)
+        return result
