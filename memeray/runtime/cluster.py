@@ -40,6 +40,8 @@ def connect() -> None:
     if not address:
         # Despite its name this also works on Linux, and keeps every port on 127.0.0.1.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Ray ends an idle process after a second, and the feed's next window would start and import a new one.
+        os.environ.setdefault("RAY_idle_worker_killing_time_threshold_ms", "120000")
     import ray
 
     if ray.is_initialized():
