@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-nodes test-faults lint install
 
 demo: install
 	$(BIN)/memeray run --recipe demo
 
 test: install
 	$(BIN)/pytest
+
+# These start several Ray nodes, so they run cut off from the network. That needs Linux and root.
+test-nodes test-faults: test-%: install
+	unshare --net --mount sh -c 'ip link set lo up && $(BIN)/pytest -m $* tests/cluster'
 
 lint: install
 	$(BIN)/ruff check .

@@ -38,6 +38,7 @@ USER 1000:1000
 ENV HOME=/home/ray \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    RAY_USAGE_STATS_ENABLED=0
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_idle_worker_killing_time_threshold_ms=120000
 
 CMD ["bash"]

@@ -33,6 +33,8 @@ start() {
   export RAY_USAGE_STATS_ENABLED=0
   # Despite its name this also works on Linux, and keeps every port on 127.0.0.1.
   export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
+  # Ray would end the idle processes that read ahead for training, and start new ones for every window.
+  export RAY_idle_worker_killing_time_threshold_ms=120000
   ray get-auth-token --generate >/dev/null 2>&1
   # Without --working-dir, a job's script is looked for where the head was started.
   (cd "$checkout" && exec nohup ray start --head --block --disable-usage-stats --node-ip-address 127.0.0.1 \

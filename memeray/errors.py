@@ -9,6 +9,10 @@ class RowError(UserError):
     """One row cannot be read. The rest of the data may be fine."""
 
 
+class Divergence(UserError):
+    """Every worker meets it at the same step, and the same settings would meet it again."""
+
+
 class Failure(Exception):
     """Something outside the input gave way, and the same command may succeed later. The message names it."""
 

@@ -1,6 +1,7 @@
 """What a running stage tells the user: a bar on a terminal, a few quiet lines in a log."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,7 +40,8 @@ def say(line: str) -> None:
 def show_progress(title: str) -> Iterator[Report]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    on_terminal = console.is_terminal
+    # A terminal has room for one live display, so a stage that runs beside another writes lines.
+    on_terminal = console.is_terminal and threading.current_thread() is threading.main_thread()
     last_line = time.monotonic()
     if not on_terminal:
         say(f"{title}: started")

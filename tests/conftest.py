@@ -10,6 +10,8 @@ from hypothesis import settings
 
 from memeray.data.demo import WORDS
 
+pytest_plugins = ["tests.servers"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -20,7 +22,11 @@ def pytest_configure(config):
     # Without this file Ray asks the cloud metadata addresses where it runs, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     for name in list(os.environ):
-        if name.startswith(("RAY_", "MLFLOW_", "MEMERAY_")) or name in ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"):
+        if name.startswith(("RAY_", "MLFLOW_", "MEMERAY_", "AWS_")) or name in (
+            "HF_HOME",
+            "HF_HUB_CACHE",
+            "XDG_CACHE_HOME",
+        ):
             del os.environ[name]
     os.environ.update(
         HOME=str(home),

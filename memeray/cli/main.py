@@ -26,12 +26,20 @@ COMMANDS = {
     "promote": "make a model the champion, if held-out rows show it to be better",
     "rollback": "make the previous champion the champion again",
     "predict": "score every row of a dataset into a file",
+    "store": "list the store, or remove what abandoned attempts left in it",
 }
 _ON_A_MODEL = ("evaluate", "promote", "predict")
+_UNTRACKED = ("predict", "store")
 _REFUSED = 3
 _DEFAULT_STORE = "~/.memeray"
 # Read at import by the libraries, here and in the processes of an embedded Ray.
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def _days(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError(text)
+    return float(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,6 +64,11 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--trials", type=int, metavar="N", help="beside the control (default: a whole grid, else 16)"
             )
+        if name == "store":
+            command.add_argument("--clean", action="store_true", help="remove old checkpoints and partial outputs")
+            command.add_argument(
+                "--days", type=_days, default=7, metavar="N", help="how long untouched counts as old (default: 7)"
+            )
         command.add_argument("--data", metavar="URI", help="the dataset's folder or zip, or demo")
         command.add_argument(
             "--recipe",
@@ -67,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
             "--store",
             metavar="URI",
             default=os.environ.get("MEMERAY_STORE") or _DEFAULT_STORE,
-            help=f"where artifacts are kept (default: $MEMERAY_STORE, else {_DEFAULT_STORE})",
+            help=f"a folder or s3:// address for artifacts (default: $MEMERAY_STORE, else {_DEFAULT_STORE})",
         )
         command.add_argument("--json", action="store_true", help="print one JSON object instead of the summary")
         command.add_argument("settings", nargs="*", metavar="key=value", help="settings, such as distill.tau=0.8")
@@ -120,8 +133,11 @@ def _run(arguments: argparse.Namespace) -> None:
     pipeline = Pipeline(settings, Store(_lasting(arguments.store)))
     if "out" in arguments:
         extras["out"] = _lasting(arguments.out)
-    output = getattr(commands, arguments.command.replace("-", "_"))(pipeline, **extras)
-    if arguments.command != "predict":
+    if "clean" in arguments:
+        extras["clean_after_days"] = arguments.days if arguments.clean else None
+    with pipeline.tracker.session(sends_outbox=arguments.command not in _UNTRACKED):
+        output = getattr(commands, arguments.command.replace("-", "_"))(pipeline, **extras)
+    if arguments.command not in _UNTRACKED:
         output["mlflow"] = pipeline.tracker.ui
     print(json.dumps(output) if arguments.json else summarise(output))
     if output.get("promoted") is False:

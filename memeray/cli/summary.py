@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from rich.filesize import decimal
+
 _ROLES = {"val": "validation", "held_out": "held out"}
 _FIGURES = ("f1", "accuracy", "calibration_error")
 
@@ -21,6 +23,10 @@ def summarise(output: dict[str, Any]) -> str:
             ]
         elif name == "trials":
             lines.append((name, _show(dict(Counter(trial["state"] for trial in value)))))
+        elif name == "artifacts":
+            lines += [(own["stage"], _artifact(own)) for own in value]
+        elif name.endswith("bytes"):
+            lines.append(("freed" if name == "freed_bytes" else "in all", decimal(value)))
         elif name == "coverage":
             lines += [(f"{split}, τ={tau}", _show(row)) for split, table in value.items() for tau, row in table.items()]
         elif isinstance(value, dict) and name != "gains":
@@ -29,6 +35,11 @@ def summarise(output: dict[str, Any]) -> str:
             lines.append((name.replace("_", " "), _show(value)))
     width = max(len(name) for name, _ in lines)
     return "\n".join(["", *(f"{name:<{width}}  {text}" for name, text in lines)])
+
+
+def _artifact(artifact: dict[str, Any]) -> str:
+    time = artifact["modified"][:16].replace("T", " ")
+    return f"{time}  {decimal(artifact['bytes']):>9}  {artifact['state']:<10}  {artifact['uri']}"
 
 
 def _metrics(figures: dict[str, float]) -> str:

@@ -162,6 +162,8 @@ class Cluster(Section):
     """Unset, 1 where the cluster shows a GPU."""
     parallel_trials: int | None = Field(default=None, ge=1)
     """Trials of a sweep at a time, each with its own `workers`. Unset, as many as fit the GPUs, or up to 4 on CPUs."""
+    decoders: int | None = Field(default=None, ge=0)
+    """One-CPU tasks that decode pictures for batch inference. Unset, every CPU that GPU workers leave free."""
     micro_batch: int = Field(default=32, ge=1)
     """Most rows in one forward pass. A larger share of a batch is accumulated."""
     checkpoint_seconds: float = Field(default=300, ge=0)

@@ -6,11 +6,10 @@ one. Every colour is drawn and named equally often in both classes, so neither p
 
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
-
-from memeray.store.location import Location
 
 COLOURS = {"red": (220, 40, 40), "green": (40, 170, 60), "blue": (40, 80, 220), "yellow": (235, 205, 40)}
 SHAPES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 24}
@@ -44,10 +43,12 @@ def draw_meme(generator: np.random.Generator) -> tuple[bytes, str, int]:
     return file.getvalue(), caption, int(is_wrong)
 
 
-def write_demo_memes(folder: Location, splits: dict[str, int] = SPLITS) -> None:
+def write_demo_memes(folder: Path, splits: dict[str, int] = SPLITS) -> None:
     generator = np.random.default_rng(0)
+    for name in ("annotations", "images"):
+        (folder / name).mkdir()
     for split, count in splits.items():
-        with (folder / f"annotations/{split}.jsonl").create() as annotations:
+        with (folder / f"annotations/{split}.jsonl").open("wb") as annotations:
             for number in range(count):
                 picture, caption, label = draw_meme(generator)
                 name = f"{split}_{number}"

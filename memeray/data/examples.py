@@ -4,8 +4,8 @@ Each row is a safetensors document, laid end to end with the others of its shard
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,14 @@ import safetensors.numpy
 
 from memeray.data.preprocessing import Example
 from memeray.data.shards import positions
+from memeray.errors import Failure
 from memeray.store.location import Location
 
 Feed = Callable[[Sequence[np.ndarray]], Iterable[list[Example]]]
 """Takes batches of row numbers, and gives their examples in the same order."""
+
+# From S3, a row smaller than this is read from the node's copy of its whole file.
+_WORTH_A_REQUEST = 32 * 2**10
 
 
 def write_examples(folder: Location, name: str, examples: Iterable[Example]) -> pd.DataFrame:
@@ -33,16 +37,21 @@ def write_examples(folder: Location, name: str, examples: Iterable[Example]) -> 
 
 
 def read_documents(folder: Location, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
-    documents = []
-    with ExitStack() as stack:
-        files = {}
-        for name, offset, size in ranges:
-            if name not in files:
-                files[name] = stack.enter_context((folder / name).open())
-            documents.append(files[name].read_at(size, offset))
-            if len(documents[-1]) < size:
-                raise OSError(f"{folder / name} is cut short. Remove {folder.parent} to have it made again.")
-    return documents
+    def read(place: tuple[str, int, int]) -> bytes:
+        name, offset, size = place
+        file = _kept(folder / name) if folder.is_remote and size < _WORTH_A_REQUEST else folder / name
+        if len(document := file.read_range(offset, size)) < size:
+            raise Failure(f"{folder / name} is cut short.")
+        return document
+
+    places = list(ranges)
+    are_requests = any(size >= _WORTH_A_REQUEST for _, _, size in places)
+    return folder.map(read, places) if are_requests else list(map(read, places))
+
+
+@cache
+def _kept(file: Location) -> Location:
+    return Location(str(file.local()))
 
 
 def parse_documents(documents: Iterable[bytes]) -> list[Example]:

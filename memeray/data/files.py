@@ -2,14 +2,12 @@
 
 import errno
 import functools
-import io
 import posixpath
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import IO, Protocol, Self
-
-from pyarrow import fs
 
 from memeray.errors import RowError, UserError
 from memeray.store.location import Location
@@ -20,13 +18,25 @@ UNREADABLE = (zipfile.BadZipFile, zlib.error, PermissionError)
 """What is wrong with one file. Other errors, such as a failing disk, must not pass for a bad row."""
 
 
+Stamp = tuple[int, int | str]
+"""A file's size, and something that changes with its content."""
+
+
 class Files(Protocol):
     """Names are relative, with `/` between their parts."""
 
+    @property
+    def location(self) -> Location: ...
+
     def open(self, name: str) -> IO[bytes]: ...
 
-    def stamp(self, name: str) -> tuple[int, int] | None:
-        """The file's size and a number that changes with its content, or None if there is no such file."""
+    def read(self, name: str, most: int) -> bytes | None:
+        """Up to `most` bytes, or None if there is no such file."""
+
+    def stamp(self, name: str) -> Stamp | None: ...
+
+    def stamper(self) -> Callable[[str], Stamp | None]:
+        """`stamp`, for very many files."""
 
     def subfolders(self) -> list[Self]: ...
 
@@ -39,63 +49,93 @@ class Folder:
         return str(self.location)
 
     def open(self, name: str) -> IO[bytes]:
-        return io.BufferedReader((self.location / name).open())
+        return (self.location / name).local().open("rb")
 
-    def stamp(self, name: str) -> tuple[int, int] | None:
+    def read(self, name: str, most: int) -> bytes | None:
+        # A pipe or a device is no file. In S3 there are none, and asking first would double the requests.
+        if not self.location.is_remote and not self.stamp(name):
+            return None
         try:
-            info = (self.location / name).info()
+            return (self.location / name).read_range(0, most)
+        except FileNotFoundError:
+            return None
+
+    def stamp(self, name: str) -> Stamp | None:
+        try:
+            entry = (self.location / name).stat()
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
                 return None
             raise UserError(f"Cannot look at {self.location / name}: {error}.") from None
-        return (info.size, info.mtime_ns) if info.is_file else None
+        return entry and (entry.size, entry.version)
+
+    def stamper(self) -> Callable[[str], Stamp | None]:
+        @functools.cache
+        def listing(folder: str) -> dict[str, int]:
+            # One request lists a thousand files. Each is kept as one number, as there may be millions.
+            entries = (self.location / folder if folder else self.location).files()
+            return {entry.name: entry.size << 32 | zlib.crc32(str(entry.version).encode()) for entry in entries}
+
+        def listed(name: str) -> Stamp | None:
+            folder, own = posixpath.split(name)
+            return divmod(listing(folder)[own], 2**32) if own in listing(folder) else None
+
+        return listed if self.location.is_remote else self.stamp
 
     def subfolders(self) -> list["Folder"]:
-        folders = [info.path for info in self.location.children() if info.type == fs.FileType.Directory]
-        return [Folder(Location(path)) for path in sorted(folders)]
+        return list(map(Folder, self.location.folders()))
 
 
 @dataclass(frozen=True)
 class Zip:
     location: Location
-    modified: int
+    version: int | str
     prefix: str = ""
 
     def __str__(self) -> str:
         return f"{self.location}/{self.prefix}".rstrip("/")
 
     def open(self, name: str) -> IO[bytes]:
-        return _archive(self.location, self.modified).open(self.prefix + name)
+        return _archive(self.location, self.version).open(self.prefix + name)
 
-    def stamp(self, name: str) -> tuple[int, int] | None:
+    def read(self, name: str, most: int) -> bytes | None:
+        if not self.stamp(name):
+            return None
+        with self.open(name) as file:
+            return file.read(most)
+
+    def stamper(self) -> Callable[[str], Stamp | None]:
+        return self.stamp
+
+    def stamp(self, name: str) -> Stamp | None:
         try:
-            info = _archive(self.location, self.modified).getinfo(self.prefix + name)
+            info = _archive(self.location, self.version).getinfo(self.prefix + name)
         except KeyError:
             return None
         return info.file_size, info.CRC
 
     def subfolders(self) -> list["Zip"]:
-        names = _archive(self.location, self.modified).namelist()
+        names = _archive(self.location, self.version).namelist()
         below = (name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix))
         folders = {name.partition("/")[0] for name in below if "/" in name}
         return [replace(self, prefix=f"{self.prefix}{folder}/") for folder in sorted(folders)]
 
 
 @functools.lru_cache(maxsize=2)
-def _archive(location: Location, modified: int) -> zipfile.ZipFile:
-    """Kept open, since a large zip's directory takes seconds to read. `modified` keeps a replaced zip apart."""
-    return zipfile.ZipFile(location.open())
+def _archive(location: Location, version: int | str) -> zipfile.ZipFile:
+    """Kept open, since a large zip's directory takes seconds to read. `version` keeps a replaced zip apart."""
+    return zipfile.ZipFile(location.local())
 
 
 def open_files(uri: str) -> Files:
     location = Location.parse(uri)
     if location.is_folder():
         return Folder(location)
-    if not location.is_file():
+    if not (entry := location.stat()):
         raise UserError(f"{location} does not exist. Name the dataset's folder or zip.")
-    files = Zip(location, location.info().mtime_ns)
+    files = Zip(location, entry.version)
     try:
-        members = _archive(location, files.modified).infolist()
+        members = _archive(location, files.version).infolist()
     except (zipfile.BadZipFile, ValueError):
         raise UserError(
             f"{location} is neither a folder nor a whole zip. Name the dataset's unpacked folder."
@@ -115,15 +155,12 @@ def inside(name: str) -> str:
     return plain
 
 
-def read_row_file(files: Files, name: str) -> bytes:
-    """A picture, or another file that belongs to a single row."""
+def read_row_file(files: Files, name: str) -> bytes | None:
+    """A picture, or another file that belongs to a single row. None if it is missing."""
     try:
-        stamp = files.stamp(name)
-        if stamp is None:
-            raise RowError(f"{name} is missing")
-        if stamp[0] > MAX_ROW_FILE_BYTES:
-            raise RowError(f"{name} is larger than the limit of {MAX_ROW_FILE_BYTES >> 20} MB")
-        with files.open(name) as file:
-            return file.read()
+        content = files.read(name, MAX_ROW_FILE_BYTES + 1)
     except UNREADABLE as error:
         raise RowError(f"{name} cannot be read ({error})") from None
+    if content and len(content) > MAX_ROW_FILE_BYTES:
+        raise RowError(f"{name} is larger than the limit of {MAX_ROW_FILE_BYTES >> 20} MB")
+    return content

@@ -10,7 +10,7 @@ from memeray.data.files import Files
 from memeray.data.pictures import decode_picture
 from memeray.data.randomness import hash_text
 from memeray.data.rows import KEY, SCHEMA, Record
-from memeray.data.source import load_meme
+from memeray.data.source import load_memes
 from memeray.errors import RowError
 from memeray.store.location import Location
 
@@ -20,10 +20,11 @@ INDEX_COLUMNS = [*KEY, "label", "fingerprint"]
 def read_rows(files: Files, records: list[Record]) -> tuple[pa.Table, list[dict[str, str]]]:
     """The readable rows, with their pictures checked, and a reason for each of the others."""
     rows, rejects = [], []
-    for record in records:
+    for record, meme in zip(records, load_memes(files, records), strict=True):
         key = {"split": record.split, "id": record.id}
         try:
-            meme = load_meme(files, record)
+            if isinstance(meme, RowError):
+                raise meme
             decode_picture(meme.image)
         except RowError as error:
             rejects.append(key | {"origin": record.origin, "reason": str(error)})

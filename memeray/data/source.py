@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from memeray.data.files import UNREADABLE, Files, open_files, read_row_file
+from memeray.data.files import UNREADABLE, Files, Folder, open_files, read_row_file
 from memeray.data.layouts import LAYOUTS, Layout, parse_entry, text_field
 from memeray.data.rows import Meme, Record
 from memeray.errors import RowError, UserError
@@ -33,9 +33,9 @@ class Source:
 
     def fingerprint(self) -> str:
         """Changes with any row or any row's file, without reading the pictures."""
-        digest = hashlib.sha256(self.layout.name.encode())
+        digest, stamp = hashlib.sha256(self.layout.name.encode()), self.files.stamper()
         for record in self.records():
-            stamps = [self.files.stamp(name) for name in (record.image_file, record.ocr_file) if name]
+            stamps = [stamp(name) for name in (record.image_file, record.ocr_file) if name]
             digest.update(repr((record, stamps)).encode())
         return digest.hexdigest()[:20]
 
@@ -54,14 +54,26 @@ def open_source(uri: str) -> Source:
     raise UserError(f"{top} is in no layout that memeray reads. It has none of: {expected}.")
 
 
+def load_memes(files: Files, records: list[Record]) -> list[Meme | RowError]:
+    def load(record: Record) -> Meme | RowError:
+        try:
+            return load_meme(files, record)
+        except RowError as error:
+            return error
+
+    # A zip is read from this machine's copy, through one handle.
+    return files.location.map(load, records) if isinstance(files, Folder) else list(map(load, records))
+
+
 def load_meme(files: Files, record: Record) -> Meme:
     if record.error:
         raise RowError(record.error)
     ocr = ""
-    if record.ocr_file and files.stamp(record.ocr_file):
-        content = read_row_file(files, record.ocr_file)
+    if (image := read_row_file(files, record.image_file)) is None:
+        raise RowError(f"{record.image_file} is missing")
+    if record.ocr_file and (content := read_row_file(files, record.ocr_file)):
         try:
             ocr = text_field(parse_entry(content), "img_text") if content.strip() else ""
         except RowError as error:
             raise RowError(f"{record.ocr_file}: {error}") from None
-    return Meme(read_row_file(files, record.image_file), record.caption, ocr)
+    return Meme(image, record.caption, ocr)

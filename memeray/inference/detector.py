@@ -29,8 +29,9 @@ class Prediction:
 
 
 def save_student(student: Student, description: saved.Description, folder: Location) -> None:
-    student.backbone.save((folder / saved.BACKBONE).local(), trainable(student.backbone))
-    save_tensors((folder / saved.HEAD).local(), student.head.state_dict())
+    with folder.staged_folder() as path:
+        student.backbone.save(path / saved.BACKBONE, trainable(student.backbone))
+        save_tensors(path / saved.HEAD, student.head.state_dict())
     description.write(folder)
 
 
@@ -38,7 +39,7 @@ class Detector:
     def __init__(self, folder: Location, precision: Precision = "auto", batch_size: int = 32) -> None:
         self.description = saved.Description.read(folder)
         self.compute, self.batch_size = Compute.find(precision), batch_size
-        encoder, backbone = self.description.encoder, (folder / saved.BACKBONE).local()
+        encoder, backbone = self.description.encoder, folder.local() / saved.BACKBONE
         self.preprocess = encoder.preprocessor(backbone)
         self.student = Student(encoder.load(backbone), HeadShape(**self.description.head), tuning="none")
         self.student.head.load_state_dict(safetensors.torch.load((folder / saved.HEAD).read_bytes()))

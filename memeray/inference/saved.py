@@ -63,8 +63,9 @@ class SavedModel:
     @cached_property
     def fingerprint(self) -> str:
         """Of what decides its scores, wherever the folder is."""
-        weights = sorted((self.folder / BACKBONE).local().iterdir())
-        return fingerprint_files([*weights, *((self.folder / name).local() for name in (DESCRIPTION, HEAD, SEEN))])
+        folder = self.folder.local()
+        weights = sorted((folder / BACKBONE).iterdir())
+        return fingerprint_files([*weights, *(folder / name for name in (DESCRIPTION, HEAD, SEEN))])
 
     def card(self) -> dict[str, Any]:
         return (self.folder / CARD).read_json()

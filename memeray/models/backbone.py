@@ -50,7 +50,11 @@ class Backbone(nn.Module):
 
 def save_tensors(file: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # safetensors makes its files private, which would lock colleagues out of a shared store.
+    file.touch()
+    mode = file.stat().st_mode
     safetensors.torch.save_file(on_host, file, metadata={"format": "pt", **metadata})
+    file.chmod(mode)
 
 
 def to_array(tensor: Tensor) -> np.ndarray:

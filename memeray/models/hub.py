@@ -43,16 +43,16 @@ OPEN_CLIP = Format(
 @dataclass(frozen=True)
 class Pretrained:
     name: str
-    """A hub name, or a folder's absolute path."""
+    """A hub name, or a folder's absolute path or address."""
     format: Format
     revision: str
     """The hub's commit, or a fingerprint of the folder's content."""
 
     def folder(self) -> Path:
-        """On the calling machine, which downloads a hub model if it has not yet."""
+        """On the calling machine, which downloads it if it has not yet."""
         if _HUB_NAME.fullmatch(self.name):
             return _download(self.name, self.format, self.revision)
-        return Location.parse(self.name).local()
+        return Location(self.name).local()
 
 
 def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:

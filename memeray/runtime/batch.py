@@ -4,63 +4,121 @@ The callable reads its own shard. A separate read stage would need a CPU that a 
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from memeray.errors import UserError
-from memeray.runtime.cluster import Resources, connect
+from memeray.config.settings import Cluster
+from memeray.errors import Failure, UserError
+from memeray.runtime.cluster import connect, live_nodes
+from memeray.runtime.planning import Resources, plan_decoding
 from memeray.runtime.process import peak_memory, start_torch
+from memeray.runtime.room import await_room, with_recovery
 
-Work = Callable[[str], Any]
-"""From a shard's name to a small result that JSON can hold. Ray may call it again, so it must bear repeating."""
+Take = Callable[[str, Any, dict[str, float]], None]
+"""Given a shard's name, its result and its process's peak memory."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """Ray may do a shard twice, so its work must bear repeating."""
+
+    make: Callable[[], Callable[..., Any]]
+    """Called once in each process. What it makes turns a shard's name into a small result that JSON can hold."""
+    has_model: bool = False
+    """It runs on a pool of actors, which may use torch, and not as one-CPU tasks."""
+    make_decoder: Callable[[], Callable[[str], Any]] | None = None
+    """The part that needs only a CPU. What it gives for a shard is the work's second argument."""
+
+
+def _explained(error: UserError | Failure) -> str:
+    """Returned and not raised, since Ray would bury it in a traceback."""
+    return json.dumps({"mistake" if isinstance(error, UserError) else "failure": str(error)})
+
+
+def _decode(row: dict[str, Any], work: Work) -> dict[str, Any]:
+    assert work.make_decoder
+    try:
+        decoded = work.make_decoder()(row["item"])
+    except (UserError, Failure) as error:
+        decoded = error
+    # Only on its way through Ray's object store.
+    return row | {"decoded": pickle.dumps(decoded)}
 
 
 class _Caller:
-    def __init__(self, make_work: Callable[[], Work], pool: Resources | None) -> None:
-        self.make_work, self.pool = make_work, pool
-        self.work: Work | None = None
+    def __init__(self, work: Work, pool: Resources | None) -> None:
+        self.work, self.pool = work, pool
+        self.made: Callable[..., Any] | None = None
+        self.decoder: Callable[[str], Any] | None = None
 
-    def __call__(self, row: dict[str, str]) -> dict[str, str]:
+    def __call__(self, row: dict[str, Any]) -> dict[str, str]:
         try:
             # Made here and not in the constructor, whose errors Ray answers by restarting the actor.
-            if self.work is None:
+            if self.made is None:
                 if self.pool:
                     start_torch(self.pool)
-                self.work = self.make_work()
-            outcome = {"result": self.work(row["item"]), "memory": peak_memory()}
-        except UserError as error:
-            outcome = {"mistake": str(error)}
-        return {"item": row["item"], "outcome": json.dumps(outcome)}
+                self.made = self.work.make()
+            outcome = json.dumps({"result": self.made(row["item"], *self._decoded(row)), "memory": peak_memory()})
+        except (UserError, Failure) as error:
+            outcome = _explained(error)
+        return {"item": row["item"], "outcome": outcome}
+
+    def _decoded(self, row: dict[str, Any]) -> list[Any]:
+        if self.work.make_decoder is None:
+            return []
+        if "decoded" not in row:
+            self.decoder = self.decoder or self.work.make_decoder()
+            return [self.decoder(row["item"])]
+        if isinstance(decoded := pickle.loads(row["decoded"]), Exception):
+            raise decoded
+        return [decoded]
 
 
-def map_shards(
-    make_work: Callable[[], Work], shards: Sequence[str], pool: Resources | None = None
-) -> Iterator[tuple[str, Any, dict[str, float]]]:
-    """Each shard's name, its result and its process's peak memory, as they finish.
-
-    With a `pool`, each actor makes its work once and may use torch. Without, the work runs as one-CPU tasks.
-    """
+def map_shards(work: Work, shards: Sequence[str], settings: Cluster, take: Take) -> None:
+    """Each shard is taken once, as it finishes."""
     connect()
     import ray.data
+    from ray.exceptions import ObjectLostError, RayActorError
 
-    dataset: Any = ray.data.from_items(list(shards), override_num_blocks=len(shards))
-    if pool is None:
+    left = dict.fromkeys(shards)
 
-        def call(row: dict[str, str]) -> dict[str, str]:
-            return _Caller(make_work, None)(row)
+    def run(pool: Resources | None) -> None:
+        dataset: Any = ray.data.from_items(list(left), override_num_blocks=len(left))
+        dataset = _on_pool(dataset, work, pool, settings) if pool else dataset.map(lambda row: _Caller(work, None)(row))
+        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for row in block.to_pylist():
+                outcome = json.loads(row["outcome"])
+                if "result" not in outcome:
+                    raise UserError(outcome["mistake"]) if "mistake" in outcome else Failure(outcome["failure"])
+                take(row["item"], outcome["result"], outcome["memory"])
+                del left[row["item"]]
 
-        dataset = dataset.map(call)
+    if work.has_model:
+        with_recovery(run, settings, (RayActorError, ObjectLostError), most_workers=len(shards))
     else:
-        dataset = dataset.map(
+        await_room(lambda nodes: Resources(1, 1, 0))
+        run(None)
+
+
+def _on_pool(dataset: Any, work: Work, pool: Resources, settings: Cluster) -> Any:
+    import ray.data
+
+    if work.make_decoder:
+        pool, decoders = plan_decoding(pool, settings.decoders, live_nodes())
+        if decoders:
+            dataset = dataset.map(
+                _decode, fn_args=(work,), num_cpus=1, compute=ray.data.TaskPoolStrategy(size=decoders)
+            )
+    # Ray 2.64 drops `max_restarts`. Without it, a shard waits for ever on an actor whose node is gone.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return dataset.map(
             _Caller,
-            fn_constructor_args=(make_work, pool),
-            compute=ray.data.ActorPoolStrategy(size=min(pool.workers, len(shards)), max_tasks_in_flight_per_actor=2),
+            fn_constructor_args=(work, pool),
+            compute=ray.data.ActorPoolStrategy(size=pool.workers, max_tasks_in_flight_per_actor=2),
             num_cpus=pool.cpus,
             num_gpus=pool.gpus,
+            max_restarts=0,
         )
-    for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for row in block.to_pylist():
-            outcome = json.loads(row["outcome"])
-            if "mistake" in outcome:
-                raise UserError(outcome["mistake"])
-            yield row["item"], outcome["result"], outcome["memory"]

@@ -5,29 +5,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from memeray.config import settings as config
 from memeray.errors import UserError
-from memeray.progress import say
-
-_CPUS_PER_GPU_WORKER = 2
-# Each takes a model's memory, and a search learns nothing from trials that are still running.
-_MOST_CPU_TRIALS = 4
+from memeray.runtime.planning import Nodes
 
 
-@dataclass(frozen=True)
-class Resources:
-    workers: int
-    cpus: int
-    """For each worker, as are `gpus`."""
-    gpus: float
-
-    @property
-    def backend(self) -> str:
-        # NCCL refuses two workers on one GPU.
-        return "nccl" if self.gpus == 1 else "gloo"
+def is_embedded() -> bool:
+    return not os.environ.get("RAY_ADDRESS")
 
 
 def connect() -> None:
@@ -88,48 +73,15 @@ def configure_ray_data() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
-def _nodes() -> list[dict[str, float]]:
+def live_nodes() -> Nodes:
     connect()
     import ray
 
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def find_resources(settings: config.Cluster) -> Resources:
-    return plan_resources(settings, _nodes(), can_grow=bool(os.environ.get("RAY_ADDRESS")))
+def on_node(node_id: str | None = None) -> dict[str, str]:
+    """A label selector. By default for the caller's own node, which the caller cannot outlive."""
+    import ray
 
-
-def find_trial_resources(settings: config.Cluster, trials: int) -> tuple[Resources, int]:
-    return plan_trials(settings, trials, _nodes(), can_grow=bool(os.environ.get("RAY_ADDRESS")))
-
-
-def plan_trials(
-    settings: config.Cluster, trials: int, nodes: list[dict[str, float]], can_grow: bool
-) -> tuple[Resources, int]:
-    """One trial's resources, and how many trials run at a time."""
-    cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
-    gpus_each = float(gpus > 0) if settings.gpus_per_worker is None else settings.gpus_per_worker
-    workers = settings.workers or 1
-    fitting = min(cpus // workers, gpus * int(1 / gpus_each) // workers if gpus_each else _MOST_CPU_TRIALS)
-    parallel = min(trials, settings.parallel_trials or max(1, int(fitting)))
-    together = plan_resources(settings.model_copy(update={"workers": workers * parallel}), nodes, can_grow)
-    return replace(together, workers=workers), parallel
-
-
-def plan_resources(settings: config.Cluster, nodes: list[dict[str, float]], can_grow: bool) -> Resources:
-    """Workers may take every CPU, because nothing that feeds them reserves one."""
-    node_cpus = [int(node.get("CPU", 0)) for node in nodes]
-    cpus, gpus = sum(node_cpus), sum(node.get("GPU", 0) for node in nodes)
-    gpus_each = float(gpus > 0) if settings.gpus_per_worker is None else settings.gpus_per_worker
-    workers = settings.workers or (max(1, int(gpus)) if gpus_each else 1)
-    if workers > cpus or workers * gpus_each > gpus:
-        asked = f"{workers} workers with a CPU and {gpus_each:g} GPUs each were asked for"
-        if not can_grow:
-            raise UserError(
-                f"{asked}, and this machine has {cpus} CPUs and {gpus:g} GPUs. "
-                "Lower cluster.workers or cluster.gpus_per_worker."
-            )
-        say(f"{asked}, and the cluster has {cpus} CPUs and {gpus:g} GPUs. The job will wait for more nodes.")
-    most = _CPUS_PER_GPU_WORKER if gpus_each else max(node_cpus)
-    fitting = (each for each in range(most, 1, -1) if sum(own // each for own in node_cpus) >= workers)
-    return Resources(workers, next(fitting, 1), gpus_each)
+    return {"ray.io/node-id": node_id or ray.get_runtime_context().get_node_id()}

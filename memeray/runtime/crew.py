@@ -2,11 +2,14 @@
 
 import socket
 from collections.abc import Callable
+from concurrent.futures import as_completed
+from functools import partial
 from typing import Any
 
-from memeray.errors import UserError
-from memeray.runtime.cluster import Resources, configure_ray_data
-from memeray.runtime.process import start_torch
+from memeray.errors import Divergence
+from memeray.runtime.cluster import configure_ray_data
+from memeray.runtime.planning import Resources
+from memeray.runtime.process import in_background, start_torch
 
 Work = Callable[..., dict[str, Any]]
 """Every worker gets a copy, which may keep what it loads. The first worker's result is kept."""
@@ -28,7 +31,7 @@ class _Worker:
     def call(self, *arguments: Any) -> dict[str, Any]:
         try:
             return self.work(*arguments)
-        except UserError as error:
+        except Divergence as error:
             return {"mistake": str(error)}
 
 
@@ -48,9 +51,11 @@ class Crew:
             ray.get(joined)
 
     def __call__(self, *arguments: Any) -> dict[str, Any]:
-        import ray
-
-        others = [helper.call.remote(*arguments) for helper in self.helpers]
-        outcome = self.first.call(*arguments)
-        ray.get(others)
-        return outcome
+        if not self.helpers:
+            return self.first.call(*arguments)
+        others = [helper.call.remote(*arguments).future() for helper in self.helpers]
+        # In a thread, since it would otherwise wait for the gradients of a helper that has failed.
+        own = in_background(partial(self.first.call, *arguments))
+        for finished in as_completed([own, *others]):
+            finished.result()
+        return own.result()

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from memeray.data.examples import Examples, parse_documents, read_documents
 from memeray.data.preprocessing import Example
+from memeray.runtime.cluster import on_node
 from memeray.store.location import Location
 
 _TASKS_PER_WINDOW = 8
@@ -70,6 +71,11 @@ class RayFeed:
             batch_size=None,
             batch_format="pyarrow",
             num_cpus=0,
+            label_selector=on_node(),
             compute=ray.data.TaskPoolStrategy(size=_READERS),
         )
-        return ray.get(dataset.to_arrow_refs())
+        try:
+            return ray.get(dataset.to_arrow_refs())
+        except ray.exceptions.RayTaskError:
+            # Read here, a damaged file or a refusal raises its own clear error, and a passing fault none.
+            return [_read_batches(pa.Table.from_pylist(plan), self.examples.folder)]

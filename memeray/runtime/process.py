@@ -1,10 +1,14 @@
-"""What a process that runs a model does first, and what it measures."""
+"""Within one process: starting torch, a second thread, peak memory."""
 
 import os
 import resource
 import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
-from memeray.runtime.cluster import Resources
+from memeray.runtime.planning import Resources
 
 
 def start_torch(resources: Resources) -> None:
@@ -17,6 +21,20 @@ def start_torch(resources: Resources) -> None:
 
     torch.set_num_threads(resources.cpus)
     keep_freed_memory()
+
+
+def in_background(function: Callable[[], Any]) -> Future[Any]:
+    """Unlike an executor's, this thread does not hold up the process's exit."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def peak_memory() -> dict[str, float]:

@@ -1,118 +1,124 @@
 """Running a training function on Ray, with its progress relayed to the driver."""
 
 import signal
+import tempfile
 import threading
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from memeray.errors import UserError
+from memeray.config.settings import Cluster
+from memeray.errors import Failure, UserError
 from memeray.progress import Report, Update, ignore
-from memeray.runtime.cluster import Resources, configure_ray_data
+from memeray.runtime.cluster import configure_ray_data, connect, on_node
+from memeray.runtime.planning import Resources
 from memeray.runtime.process import peak_memory, start_torch
-from memeray.store.location import Location
+from memeray.runtime.room import with_recovery
 
 Training = Callable[[Report], dict[str, Any]]
 """Runs on every worker, with the worker's GPU as the current device. The first worker's result is kept."""
+Message = Update | UserError | Failure
+Post = Callable[[Message], None]
 
-_WORKER_FAILURES = 3
 _POLL_SECONDS = 0.5
 
 
 class _Mailbox:
     def __init__(self) -> None:
-        self.updates: list[Update] = []
+        self.messages: list[Message] = []
 
-    def put(self, update: Update) -> None:
-        self.updates.append(update)
+    def put(self, message: Message) -> None:
+        self.messages.append(message)
 
-    def take(self) -> list[Update]:
-        taken, self.updates = self.updates, []
+    def take(self) -> list[Message]:
+        taken, self.messages = self.messages, []
         return taken
 
 
 @contextmanager
-def _relay(report: Report) -> Iterator[Report]:
-    """A `Report` for workers. Only the driver then writes to the terminal and to MLflow."""
+def _relay(report: Report) -> Iterator[Post]:
+    """Only the driver then writes to the terminal and to MLflow. An error that a worker posts replaces Ray's own."""
     import ray
 
-    mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()
-    finished = threading.Event()
+    mailbox: Any = ray.remote(num_cpus=0, label_selector=on_node())(_Mailbox).remote()
+    finished, errors = threading.Event(), []
 
     def deliver() -> None:
         is_last = False
         while not is_last:
             is_last = finished.wait(_POLL_SECONDS)
-            for update in ray.get(mailbox.take.remote()):
-                report(update)
+            for message in ray.get(mailbox.take.remote()):
+                if isinstance(message, Update):
+                    report(message)
+                else:
+                    errors.append(message)
 
     courier = threading.Thread(target=deliver, daemon=True)
     courier.start()
     try:
-        yield lambda update: ray.get(mailbox.put.remote(update))
+        yield lambda message: ray.get(mailbox.put.remote(message))
     finally:
         finished.set()
         courier.join()
         ray.kill(mailbox)
+        if errors:
+            raise errors[0] from None
 
 
-def _attempt(training: Training, resources: Resources, report: Report) -> dict[str, Any] | UserError:
-    """A user's mistake is returned and not raised, since Ray would retry it and bury it in a traceback."""
+def _attempt(training: Training, resources: Resources, post: Post, is_first: bool = True) -> dict[str, Any]:
     start_torch(resources)
     try:
-        return training(report) | peak_memory()
-    except UserError as error:
-        return error
+        return training(post if is_first else ignore) | peak_memory()
+    except (UserError, Failure) as error:
+        post(error)
+        # Still raised, or the other workers would wait for this one's gradients.
+        raise
 
 
-def _result(outcome: Any) -> dict[str, Any]:
-    if isinstance(outcome, UserError):
-        raise outcome
-    return outcome
-
-
-def train_in_one_process(training: Training, resources: Resources, report: Report) -> dict[str, Any]:
+def train_in_one_process(training: Training, settings: Cluster, report: Report) -> dict[str, Any]:
     """For models so small that starting Ray Train would take longer than fitting them."""
+    connect()
     import ray
+    from ray.exceptions import NodeDiedError, WorkerCrashedError
 
-    task = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1)(_attempt)
-    with _relay(report) as remote_report:
-        return _result(ray.get(task.remote(training, resources, remote_report)))
+    def run(resources: Resources) -> dict[str, Any]:
+        task = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1, max_retries=0)(_attempt)
+        with _relay(report) as post:
+            return ray.get(task.remote(training, resources, post))
+
+    return with_recovery(run, settings, (WorkerCrashedError, NodeDiedError), most_workers=1)
 
 
-def train_on_workers(training: Training, resources: Resources, scratch: Location, report: Report) -> dict[str, Any]:
-    """With DDP. After a failure Ray starts the workers again, and `training` finds its own checkpoint."""
+def train_on_workers(training: Training, settings: Cluster, report: Report) -> dict[str, Any]:
+    """With DDP. After a failure the workers start again, and `training` finds its own checkpoint."""
+    connect()
     from ray import train
     from ray.train.torch import TorchConfig, TorchTrainer
 
     configure_ray_data()
-    # A run under a finished run's name would return that run's result.
-    name = f"ray-{uuid.uuid4().hex[:8]}"
-    with _relay(report) as remote_report:
 
-        def on_worker() -> dict[str, Any] | UserError:
-            configure_ray_data()
-            is_first = train.get_context().get_world_rank() == 0
-            return _attempt(training, resources, remote_report if is_first else ignore)
+    def run(resources: Resources) -> dict[str, Any]:
+        # Ray's own run state stays out of the store, where a short outage would end the run.
+        with _relay(report) as post, tempfile.TemporaryDirectory() as scratch, _interruptible():
 
-        trainer: Any = TorchTrainer(
-            on_worker,  # type: ignore[arg-type]
-            torch_config=TorchConfig(backend=resources.backend),
-            scaling_config=train.ScalingConfig(
-                num_workers=resources.workers,
-                use_gpu=resources.gpus > 0,
-                resources_per_worker={"CPU": resources.cpus} | ({"GPU": resources.gpus} if resources.gpus else {}),
-            ),
-            run_config=train.RunConfig(
-                name=name, storage_path=scratch.path, failure_config=train.FailureConfig(max_failures=_WORKER_FAILURES)
-            ),
-        )
-        try:
-            with _interruptible():
-                return _result(trainer.fit().return_value)
-        finally:
-            (scratch / name).delete()
+            def on_worker() -> dict[str, Any]:
+                configure_ray_data()
+                return _attempt(training, resources, post, train.get_context().get_world_rank() == 0)
+
+            trainer: Any = TorchTrainer(
+                on_worker,  # type: ignore[arg-type]
+                torch_config=TorchConfig(backend=resources.backend),
+                scaling_config=train.ScalingConfig(
+                    num_workers=resources.workers, use_gpu=resources.gpus > 0, resources_per_worker=resources.bundles[0]
+                ),
+                run_config=train.RunConfig(
+                    storage_path=scratch,
+                    failure_config=train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+                ),
+            )
+            return trainer.fit().return_value
+
+    return with_recovery(run, settings, (train.TrainingFailedError,))
 
 
 @contextmanager

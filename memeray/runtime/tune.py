@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
@@ -15,12 +16,15 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from memeray.runtime.cluster import Resources
+from memeray.progress import say
 from memeray.runtime.crew import Crew, Work
+from memeray.runtime.planning import Resources
+from memeray.runtime.room import require_possible, waiting_for
 from memeray.search.schedule import Schedule
 from memeray.search.trials import Trial
 
 _RETRIES = 2
+_SECONDS_BEFORE_A_NOTICE = 60
 # The schedule keeps the ledger and says what happens, so Tune's own files, output and Ctrl-C handling are off.
 _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -87,6 +91,21 @@ class _Judge(FIFOScheduler):
             self.source.schedule.crash(self.source.running[trial.trial_id], cause)
 
 
+class _Watch(tune.Callback):
+    """Tune would wait in silence for nodes that are taken or gone."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.resources, self.last_sign = resources, time.monotonic()
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if any(trial.status == "RUNNING" for trial in trials):
+            self.last_sign = time.monotonic()
+        elif time.monotonic() - self.last_sign > _SECONDS_BEFORE_A_NOTICE:
+            require_possible(self.resources)
+            say(waiting_for(self.resources))
+            self.last_sign = time.monotonic()
+
+
 def run_trials(
     schedule: Schedule, order_for: Callable[[Trial], Any], work: Work, resources: Resources, parallel: int
 ) -> None:
@@ -94,14 +113,14 @@ def run_trials(
     os.environ.update(_ENVIRONMENT | {"TUNE_MAX_PENDING_TRIALS_PG": str(parallel)})
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     source = _Source(schedule, order_for, parallel)
-    bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         # `Tuner` would pickle the searcher, and with it the tracker's connection.
         tune.run(
             tune.with_parameters(_Epochs, work=work, resources=resources),
-            resources_per_trial=tune.PlacementGroupFactory([bundle] * resources.workers),
+            resources_per_trial=tune.PlacementGroupFactory(resources.bundles),
             search_alg=source,
             scheduler=_Judge(source),
+            callbacks=[_Watch(resources)],
             num_samples=-1,
             reuse_actors=True,
             max_failures=_RETRIES,

@@ -18,6 +18,7 @@ from memeray.stages.evaluation_report import PAGE, evaluation_report
 from memeray.stages.pipeline import Pipeline, once
 from memeray.stages.saved_models import for_judging, open_model
 from memeray.store.artifacts import Artifact
+from memeray.store.inventory import take_inventory
 from memeray.store.location import Location
 from memeray.tracking.champions import roll_back
 from memeray.tracking.registry import register
@@ -47,7 +48,8 @@ def soft_labels(pipeline: Pipeline) -> Output:
 
 def student(pipeline: Pipeline) -> Output:
     artifact, model = student_stage.student(pipeline), _student_model(pipeline)
-    where = {"model": str(model.folder), "registered": register(pipeline.tracker, model, artifact.run_id).uri}
+    version = register(pipeline.tracker, model, artifact.run_id, artifact.key)
+    where = {"model": str(model.folder), "registered": version.uri}
     return where | _pick(artifact, "metrics", "trainable_parameters", "total_parameters")
 
 
@@ -82,6 +84,10 @@ def rollback(pipeline: Pipeline) -> Output:
 
 def predict(pipeline: Pipeline, model: str, out: Location) -> Output:
     return {"out": str(out)} | predict_stage.predict(pipeline, open_model(pipeline, model)[0], out)
+
+
+def store(pipeline: Pipeline, clean_after_days: float | None) -> Output:
+    return take_inventory(pipeline.store, clean_after_days)
 
 
 @once

@@ -27,27 +27,34 @@ BACKBONE = "backbone"
 
 
 @once
-def dapt(pipeline: Pipeline) -> Artifact:
+def dapt_spec(pipeline: Pipeline) -> Spec:
+    """Makes the inputs, which its key depends on."""
     settings = pipeline.settings
     if not settings.dapt.epochs:
         raise UserError("These settings have no DAPT (dapt.epochs=0). It needs ViLT and at least one epoch.")
     reader, uri = student_reader(pipeline), settings.dapt.data or settings.data.source
-    corpus = corpus_rows(pipeline, uri)
-    inputs = prepare_inputs(pipeline, uri, reader)
-    spec = Spec(
+    rows = digest(corpus_rows(pipeline, uri)["id"].tolist())
+    return Spec(
         "dapt",
         1,
         settings.pick("seed", "precision", "dapt"),
-        {"inputs": inputs.key, "backbone": reader.pretrained.revision, "rows": digest(corpus["id"].tolist())},
+        {"inputs": prepare_inputs(pipeline, uri, reader).key, "backbone": reader.pretrained.revision, "rows": rows},
         {"dapt.data": uri} | settings.names("student.backbone"),
     )
 
+
+@once
+def dapt(pipeline: Pipeline) -> Artifact:
+    spec, settings, reader = dapt_spec(pipeline), pipeline.settings, student_reader(pipeline)
+    uri = spec.names["dapt.data"]
+    inputs = prepare_inputs(pipeline, uri, reader)
+
     def build(job: Job) -> dict[str, Any]:
-        examples = Examples.of(corpus, inputs.folder)
+        examples = Examples.of(corpus_rows(pipeline, uri), inputs.folder)
         if not examples.index["maskable"].any():
             raise UserError(f"No training row of {uri} has a word for DAPT to mask. Skip it with dapt.epochs=0.")
         training = partial(_train, settings, reader.pretrained, examples, job.folder, job.checkpoint)
-        return train_on_workers(training, pipeline.resources, job.folder, job.report)
+        return train_on_workers(training, job.cluster, job.report)
 
     return pipeline.make(spec, build, [inputs])
 
@@ -81,5 +88,6 @@ def _train(
     objective = MaskedWords(model, settings.dapt.mask_probability, mask_id)
     position = Loop(objective, rows, settings.dapt, settings.seed, site).run()
     if workers.rank() == 0:
-        model.save((out / BACKBONE).local(), trainable(model))
+        with (out / BACKBONE).staged_folder() as path:
+            model.save(path, trainable(model))
     return {"rows": len(rows.numbers), "final_loss": position.history[-1]["loss"]} | position.summary()

@@ -14,7 +14,8 @@ DEMO = "demo"
 @once
 def demo_memes(pipeline: Pipeline) -> Location:
     def build(job: Job) -> dict[str, Any]:
-        write_demo_memes(job.folder)
+        with job.folder.staged_folder() as folder:
+            write_demo_memes(folder)
         return {}
 
     return pipeline.make(Spec("demo-memes", 1), build).folder
@@ -30,8 +31,9 @@ def demo_models(pipeline: Pipeline) -> Location:
         from memeray.models.demo import write_small_clip, write_small_vilt
 
         logging.disable_progress_bar()
-        write_small_vilt((job.folder / "vilt").local(), WORDS)
-        write_small_clip((job.folder / "dual_encoder").local(), WORDS)
+        with job.folder.staged_folder() as folder:
+            write_small_vilt(folder / "vilt", WORDS)
+            write_small_clip(folder / "dual_encoder", WORDS)
         return {}
 
     return pipeline.make(Spec("demo-models", 1), build).folder

@@ -9,12 +9,15 @@ import pyarrow as pa
 
 from memeray.config.settings import Precision
 from memeray.data.roles import HELD_OUT, TRAIN, VAL, assign_roles
-from memeray.data.rows import KEY, memes_in
-from memeray.data.shards import Shards, positions
+from memeray.data.rows import KEY
+from memeray.data.shards import positions
 from memeray.errors import UserError
-from memeray.inference.saved import SavedModel
+from memeray.inference.saved import BACKBONE, SavedModel
+from memeray.runtime.batch import Work
+from memeray.stages.decoding import Decoded, Decoder
 from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline
+from memeray.stages.sharing import require_shared
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
 
@@ -38,9 +41,14 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
         rows = rows_to_score(assign_roles(dataset.index, settings.data.holdout), model)
         if rows.empty:
             raise UserError(f"{settings.data.source} has no labelled validation or held-out rows to evaluate on.")
-        batch = settings.cluster.micro_batch
-        make_work = partial(_Scorer, model.folder, settings.precision, batch, dataset.shards, rows)
-        parts = job.map(make_work, rows.groupby("shard").size().to_dict(), pipeline.resources)
+        require_shared([model.folder])
+        encoder, folder = model.description.encoder, model.folder
+        work = Work(
+            partial(_Scorer, folder, settings.precision, job.cluster.micro_batch),
+            has_model=True,
+            make_decoder=partial(Decoder, dataset.shards, rows[KEY], encoder, lambda: folder.local() / BACKBONE),
+        )
+        parts = job.map(work, rows.groupby("shard").size().to_dict())
         scored = pd.concat(map(pd.DataFrame, parts.values()))
         logits = np.array(scored["logits"].tolist())[positions(rows, scored)]
 
@@ -73,13 +81,11 @@ def rows_to_score(rows: pd.DataFrame, model: SavedModel) -> pd.DataFrame:
 
 
 class _Scorer:
-    def __init__(self, model: Location, precision: Precision, batch: int, shards: Shards, rows: pd.DataFrame) -> None:
+    def __init__(self, model: Location, precision: Precision, batch: int) -> None:
         from memeray.inference.detector import Detector
 
-        self.detector, self.shards, self.rows = Detector(model, precision, batch), shards, rows
+        self.detector = Detector(model, precision, batch)
 
-    def __call__(self, shard: str) -> dict[str, list[Any]]:
-        wanted = self.rows.loc[self.rows["shard"] == shard, KEY]
-        memes = memes_in(self.shards.take(shard, wanted))
-        logits = self.detector.logits([self.detector.preprocess(meme) for meme in memes])
-        return wanted.to_dict("list") | {"logits": logits.tolist()}
+    def __call__(self, shard: str, decoded: Decoded) -> dict[str, list[Any]]:
+        keys, examples = decoded
+        return keys | {"logits": self.detector.logits(examples).tolist()}

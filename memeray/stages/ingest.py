@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from memeray.data.files import Files
 from memeray.data.roles import TRAIN, VAL, assign_roles, require_every_class
-from memeray.data.rows import Record
+from memeray.data.rows import SCHEMA, Record
 from memeray.data.shards import INDEX_COLUMNS, Shards, read_rows
 from memeray.data.source import Source, open_source
 from memeray.errors import UserError
 from memeray.progress import say
+from memeray.runtime.batch import Work
 from memeray.stages.demo import DEMO, demo_memes
 from memeray.stages.pipeline import Job, Pipeline, once
 from memeray.store.artifacts import Artifact, Spec, digest
@@ -84,20 +85,19 @@ def _build(source: Source, job: Job) -> dict[str, Any]:
         raise UserError(f"{source.files} has no rows: its annotation files are empty.")
 
     work = partial(_write_shard, source.files, job.folder)
-    rejects = list(itertools.chain.from_iterable(job.map(lambda: work, rows_by_shard).values()))
+    parts = job.map(Work(lambda: work), rows_by_shard, _shard_file)
+    rejects = [reject for part in parts.values() for reject in part["rejects"]]
     (job.folder / "records").delete()
     (job.folder / _REJECTS).write_bytes(b"".join(json.dumps(reject).encode() + b"\n" for reject in rejects))
     _check_rejects(rejects, sum(rows_by_shard.values()), job.folder)
 
-    parts = [(job.folder / _shard_file(name)).read_table(INDEX_COLUMNS) for name in rows_by_shard]
-    index = pa.concat_tables(parts).append_column(
-        "shard", [[_shard_file(name)] * len(part) for name, part in zip(rows_by_shard, parts, strict=True) if len(part)]
-    )
+    schema = pa.schema([*map(SCHEMA.field, INDEX_COLUMNS), ("shard", pa.string())])
+    index = pa.concat_tables(pa.table(part.pop("index"), schema) for part in parts.values())
     (job.folder / "index.parquet").write_table(index)
     splits = index.to_pandas().groupby("split", sort=False)["label"]
     return {
         "classes": source.layout.classes,
-        "fingerprint": digest([source.layout.classes, *(_content(job.folder, name) for name in rows_by_shard)]),
+        "fingerprint": digest([source.layout.classes, *(part["content"] for part in parts.values())]),
         "splits": {name: {"rows": len(labels), "positives": int((labels == 1).sum())} for name, labels in splits},
         "rejected": len(rejects),
     }
@@ -107,15 +107,15 @@ def _shard_file(name: str) -> str:
     return f"shards/{name}.parquet"
 
 
-def _content(folder: Location, name: str) -> str:
-    # A row's fingerprint ignores letter case, which a cased encoder does not.
-    return digest((folder / _shard_file(name)).read_table([*INDEX_COLUMNS, "caption", "ocr"]).to_pydict())
-
-
-def _write_shard(files: Files, folder: Location, name: str) -> list[dict[str, str]]:
+def _write_shard(files: Files, folder: Location, name: str) -> dict[str, Any]:
     table, rejects = read_rows(files, [Record(**fields) for fields in (folder / f"records/{name}.json").read_json()])
     (folder / _shard_file(name)).write_table(table)
-    return rejects
+    return {
+        "index": table.select(INDEX_COLUMNS).to_pydict() | {"shard": [_shard_file(name)] * len(table)},
+        # A row's fingerprint ignores letter case, which a cased encoder does not.
+        "content": digest(table.select([*INDEX_COLUMNS, "caption", "ocr"]).to_pydict()),
+        "rejects": rejects,
+    }
 
 
 def _check_rejects(rejects: list[dict[str, str]], rows: int, folder: Location) -> None:

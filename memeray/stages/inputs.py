@@ -15,10 +15,10 @@ from memeray.config.settings import Precision
 from memeray.data.examples import write_examples
 from memeray.data.preprocessing import Example
 from memeray.data.roles import validation_split
-from memeray.data.rows import KEY, Meme, memes_in
-from memeray.data.shards import Shards
 from memeray.models.encoders import Encoder
+from memeray.runtime.batch import Work
 from memeray.stages.backbones import Reader
+from memeray.stages.decoding import Decoded, Decoder
 from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline, once
 from memeray.store.artifacts import Artifact, Spec
@@ -40,12 +40,16 @@ def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader, split: s
     )
 
     def build(job: Job) -> dict[str, Any]:
-        splits: list[str | None] = [split] if split else ["train", validation_split(dataset.index)]
+        splits = [split] if split else ["train", validation_split(dataset.index)]
         rows = dataset.index[dataset.index["split"].isin(splits)]
-        batch = settings.cluster.micro_batch
-        make_work = partial(_Preparer, dataset.shards, splits, reader, settings.precision, batch, job.folder)
-        pool = pipeline.resources if encoder.has_frozen_part else None
-        parts = job.map(make_work, rows.groupby("shard").size().to_dict(), pool)
+        work = Work(
+            partial(_Writer, reader, settings.precision, job.cluster.micro_batch, job.folder),
+            has_model=encoder.has_frozen_part,
+            make_decoder=partial(
+                Decoder, dataset.shards, pd.DataFrame({"split": splits}), encoder, reader.pretrained.folder
+            ),
+        )
+        parts = job.map(work, rows.groupby("shard").size().to_dict(), _examples_file)
         index = pa.concat_tables(map(pa.table, parts.values()))
         (job.folder / "index.parquet").write_table(index)
         return {"rows": len(index), "bytes": int(index["size"].to_numpy().sum())}
@@ -59,31 +63,28 @@ def _stage_name(encoder: Encoder) -> str:
     return {None: "inputs", 0: "embeddings"}.get(encoder.top_blocks, "activations")
 
 
-class _Preparer:
-    def __init__(
-        self, shards: Shards, splits: list[str | None], reader: Reader, precision: Precision, batch: int, out: Location
-    ) -> None:
-        self.shards, self.splits, self.batch, self.out = shards, splits, batch, out
-        folder = reader.pretrained.folder()
-        self.preprocess = reader.encoder.preprocessor(folder)
-        self.backbone = None
+def _examples_file(shard: str) -> str:
+    return shard.rpartition("/")[2].replace(".parquet", ".examples")
+
+
+class _Writer:
+    def __init__(self, reader: Reader, precision: Precision, batch: int, out: Location) -> None:
+        self.batch, self.out, self.backbone = batch, out, None
         if reader.encoder.has_frozen_part:
             from memeray.models.compute import Compute
 
             self.compute = Compute.find(precision)
-            self.backbone = self.compute.place(reader.encoder.load(folder).requires_grad_(False))
+            self.backbone = self.compute.place(reader.encoder.load(reader.pretrained.folder()).requires_grad_(False))
 
-    def __call__(self, shard: str) -> dict[str, list[Any]]:
-        table = self.shards.read(shard)
-        table = table.filter(table["split"].to_pandas().isin(self.splits).to_numpy())
-        name = shard.rpartition("/")[2].replace(".parquet", ".examples")
-        entries = write_examples(self.out, name, self._examples(memes_in(table)))
-        return pd.concat([table.select(KEY).to_pandas(), entries], axis=1).to_dict("list")
+    def __call__(self, shard: str, decoded: Decoded) -> dict[str, list[Any]]:
+        keys, examples = decoded
+        return keys | write_examples(self.out, _examples_file(shard), self._precomputed(examples)).to_dict("list")
 
-    def _examples(self, memes: list[Meme]) -> Iterator[Example]:
-        for start in range(0, len(memes), self.batch):
-            examples = [self.preprocess(meme) for meme in memes[start : start + self.batch]]
-            if self.backbone is not None:
-                with self.compute.scoring():
-                    examples = self.backbone.precompute(examples)
+    def _precomputed(self, examples: list[Example]) -> Iterator[Example]:
+        if self.backbone is None:
             yield from examples
+            return
+        for start in range(0, len(examples), self.batch):
+            with self.compute.scoring():
+                batch = self.backbone.precompute(examples[start : start + self.batch])
+            yield from batch

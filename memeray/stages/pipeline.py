@@ -3,16 +3,18 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from memeray.config.settings import Cluster, Precision, Settings
 from memeray.progress import Report, Update, say, show_progress
 from memeray.runtime.batch import Work, map_shards
-from memeray.runtime.cluster import Resources, find_resources
+from memeray.stages.sharing import require_shared, require_shared_store
 from memeray.store.artifacts import Artifact, Spec, Store
+from memeray.store.finished import FinishedShards
 from memeray.store.location import Location
-from memeray.tracking.tracker import Run, Tracker
+from memeray.tracking.runs import Run
+from memeray.tracking.tracker import Tracker
 
 if TYPE_CHECKING:
     from memeray.training.loop import Worksite
@@ -27,21 +29,33 @@ class Job:
 
     folder: Location
     checkpoint: Location
+    cluster: Cluster
     report: Report
     run: Run
     measurements: dict[str, float] = field(default_factory=dict)
 
     def map(
-        self, make_work: Callable[[], Work], rows_by_shard: dict[str, int], pool: Resources | None = None
+        self, work: Work, rows_by_shard: dict[str, int], file_of: Callable[[str], str] | None = None
     ) -> dict[str, Any]:
-        """Each shard's result, in the order of `rows_by_shard`."""
-        results, done, total, started = {}, 0, sum(rows_by_shard.values()), time.monotonic()
-        for shard, result, memory in map_shards(make_work, list(rows_by_shard), pool):
+        """Each shard's result, in the order of `rows_by_shard`. `file_of` names what a shard writes in the folder."""
+        finished = FinishedShards(self.checkpoint.parent / "finished", self.folder, file_of)
+        results = finished.adopt(rows_by_shard)
+        if results:
+            say(f"{len(results):,} of {len(rows_by_shard):,} shards are kept from an earlier attempt.")
+        left = {shard: rows for shard, rows in rows_by_shard.items() if shard not in results}
+        done, total, started = 0, sum(left.values()), time.monotonic()
+
+        def take(shard: str, result: Any, memory: dict[str, float]) -> None:
+            nonlocal done
+            finished.add(shard, result)
             results[shard] = result
-            done += rows_by_shard[shard]
+            done += left[shard]
             self.measurements |= {name: max(peak, self.measurements.get(name, 0)) for name, peak in memory.items()}
             self.report(Update(done, total))
-        self.measurements["rows_per_second"] = total / (time.monotonic() - started)
+
+        if left:
+            map_shards(work, list(left), self.cluster, take)
+            self.measurements["rows_per_second"] = total / (time.monotonic() - started)
         return {shard: results[shard] for shard in rows_by_shard}
 
 
@@ -59,15 +73,14 @@ class Pipeline:
         self.tracker = Tracker(store.root, settings.name)
         self.answers: dict[Any, Any] = {}
         self.announced: set[str] = set()
+        self.is_checked = False
 
     def under(self, settings: Settings) -> "Pipeline":
         other = Pipeline(settings, self.store)
         other.announced = self.announced
+        if settings.name == self.settings.name:
+            other.tracker = self.tracker
         return other
-
-    @cached_property
-    def resources(self) -> Resources:
-        return find_resources(self.settings.cluster)
 
     def make(self, spec: Spec, build: Callable[[Job], dict[str, Any]], upstream: Sequence[Artifact] = ()) -> Artifact:
         """The artifact for `spec`: the stored one, or what `build` writes and returns."""
@@ -77,21 +90,37 @@ class Pipeline:
             if is_news:
                 say(f"{spec.stage}: already in the store")
             return found
+        self._check_sharing()
         started = time.monotonic()
-        upstream_runs = {artifact.spec.stage: artifact.run_id for artifact in upstream}
-        with self.tracker.run(spec, upstream_runs) as run, show_progress(spec.stage) as show:
+        with self.tracker.run(spec, upstream) as run, show_progress(spec.stage) as show:
 
             def report(update: Update) -> None:
                 show(update)
                 run.log(update.metrics, update.done if update.step is None else update.step)
 
-            job = Job(self.store.draft(spec), self.store.checkpoint(spec), report, run)
-            result = build(job) | job.measurements | {"seconds": time.monotonic() - started}
+            job = Job(self.store.draft(spec), self.store.checkpoint(spec), self.settings.cluster, report, run)
+            try:
+                result = build(job) | job.measurements | {"seconds": time.monotonic() - started}
+            except Exception:
+                # A job that publishes first removes this one's files.
+                if not (found := self.store.find(spec)):
+                    raise
+                result = found.result
+            if not run.id:
+                self.tracker.courier.settle()
             artifact = self.store.publish(spec, job.folder, result, run.id)
-            run.log(result)
-            self.tracker.client.set_tag(run.id, "memeray.uri", str(artifact.folder))
-        say(f"{spec.stage}: done in {result['seconds']:.0f} s")
+            run.log(artifact.result)
+            run.tags["memeray.uri"] = str(artifact.folder)
+        say(f"{spec.stage}: done in {time.monotonic() - started:.0f} s")
         return artifact
+
+    def _check_sharing(self) -> None:
+        if not self.is_checked:
+            require_shared_store(self.store, self.tracker)
+            names = self.settings.names("data", "dapt", "teacher", "student").values()
+            named = [Location.parse(name) for name in names if name and name != "demo"]
+            require_shared([location for location in named if location.is_folder() or location.is_file()])
+            self.is_checked = True
 
 
 def once(

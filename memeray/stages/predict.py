@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from memeray.data.files import Files
-from memeray.data.rows import Meme, Record
-from memeray.data.source import load_meme
+from memeray.data.source import load_memes
 from memeray.errors import RowError, UserError
 from memeray.inference.output import writer_for
 from memeray.inference.saved import SavedModel
@@ -36,7 +34,10 @@ def predict(pipeline: Pipeline, model: SavedModel, out: Location) -> dict[str, i
         records = source.records()
         with show_progress("predict") as report:
             while chunk := list(itertools.islice(records, detector.batch_size)):
-                predictions = detector.predict([_load(source.files, record) for record in chunk])
+                memes = zip(chunk, load_memes(source.files, chunk), strict=True)
+                predictions = detector.predict(
+                    [RowError(f"{own.origin}: {meme}") if isinstance(meme, RowError) else meme for own, meme in memes]
+                )
                 counts.update(rows=len(chunk), errors=sum(bool(prediction.error) for prediction in predictions))
                 report(Update(counts["rows"], total))
                 pairs = zip(chunk, predictions, strict=True)
@@ -44,10 +45,3 @@ def predict(pipeline: Pipeline, model: SavedModel, out: Location) -> dict[str, i
 
     write(batches())
     return dict(counts)
-
-
-def _load(files: Files, record: Record) -> Meme | RowError:
-    try:
-        return load_meme(files, record)
-    except RowError as error:
-        return RowError(f"{record.origin}: {error}")

@@ -13,6 +13,7 @@ from memeray.data.rows import KEY
 from memeray.data.shards import positions
 from memeray.evaluation.coverage import coverage_table
 from memeray.models.gate import confidence
+from memeray.runtime.batch import Work
 from memeray.stages.ingest import labelled_rows
 from memeray.stages.pipeline import Job, Pipeline, once
 from memeray.stages.teacher import Embeddings, teacher, teacher_embeddings
@@ -29,7 +30,7 @@ def soft_labels(pipeline: Pipeline) -> Artifact:
     def build(job: Job) -> dict[str, Any]:
         embeddings = teacher_embeddings(pipeline)
         rows_by_shard = embeddings.rows.groupby("shard").size().to_dict()
-        parts = job.map(partial(_Scorer, fitted.folder, embeddings), rows_by_shard, pipeline.resources)
+        parts = job.map(Work(partial(_Scorer, fitted.folder, embeddings), has_model=True), rows_by_shard)
         table = pa.concat_tables(map(pa.table, parts.values()))
         (job.folder / _LOGITS).write_table(table)
         return {"rows": len(table)}

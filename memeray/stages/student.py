@@ -28,9 +28,7 @@ def student(pipeline: Pipeline) -> Artifact:
 
     def build(job: Job) -> dict[str, Any]:
         out = job.folder / saved.IN_ARTIFACT
-        result = train_on_workers(
-            partial(_train, plan, out, job.checkpoint), pipeline.resources, job.folder, job.report
-        )
+        result = train_on_workers(partial(_train, plan, out, job.checkpoint), job.cluster, job.report)
         _write_provenance(pipeline, out, result)
         return result
 

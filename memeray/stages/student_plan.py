@@ -9,6 +9,8 @@ import pandas as pd
 from memeray.config.settings import Settings
 from memeray.data.examples import Examples
 from memeray.runtime.feed import RayFeed
+from memeray.runtime.process import in_background
+from memeray.runtime.room import has_room_for_two
 from memeray.stages import dapt
 from memeray.stages.backbones import Reader, student_reader, teacher_readers
 from memeray.stages.ingest import find_source, labelled_rows
@@ -108,13 +110,24 @@ def check_names(pipeline: Pipeline) -> None:
         teacher_readers(pipeline)
 
 
+def _adapt(pipeline: Pipeline) -> Artifact:
+    """The teacher needs nothing from DAPT, so it works meanwhile if both fit."""
+    settings, is_adapted = pipeline.settings, pipeline.store.find(dapt.dapt_spec(pipeline))
+    if is_adapted or not settings.distill.weight or not has_room_for_two(settings.cluster):
+        return dapt.dapt(pipeline)
+    teaching = in_background(lambda: soft_labels(pipeline))
+    adapted = dapt.dapt(pipeline)
+    teaching.result()
+    return adapted
+
+
 @once
 def plan_student(pipeline: Pipeline) -> StudentPlan:
     """Makes whatever is missing upstream."""
     check_names(pipeline)
     settings, reader = pipeline.settings, student_reader(pipeline)
     dataset, rows = labelled_rows(pipeline)
-    adapted = dapt.dapt(pipeline) if settings.dapt.epochs else None
+    adapted = _adapt(pipeline) if settings.dapt.epochs else None
     labels = soft_labels(pipeline) if settings.distill.weight else None
     inputs = prepare_inputs(pipeline, settings.data.source, reader)
     return StudentPlan(

@@ -11,7 +11,7 @@ from memeray.config.spaces import Range, Space
 from memeray.data.roles import HELD_OUT, TRAIN, assign_roles
 from memeray.errors import Failure, UserError
 from memeray.progress import Update, say
-from memeray.runtime.cluster import find_trial_resources
+from memeray.runtime.room import await_trials
 from memeray.search.schedule import Schedule
 from memeray.search.trials import NO_DISTILLATION, Ledger, Trial, Values
 from memeray.stages.backbones import absolute_name
@@ -29,7 +29,7 @@ _FEWEST_HELD_OUT = 5
 def sweep(pipeline: Pipeline, space: Space, size: int) -> Artifact:
     settings = pipeline.settings
     check_names(pipeline.under(changed(settings, NO_DISTILLATION)))
-    workshop = prepare_workshop(pipeline, space, _held_out_rows(pipeline))
+    workshop = prepare_workshop(pipeline, space, held_out_rows(pipeline))
     upstream = {artifact.key: artifact for plan in workshop.plans.values() for artifact in plan.upstream.values()}
     search = Spec(
         "search",
@@ -47,7 +47,7 @@ def sweep(pipeline: Pipeline, space: Space, size: int) -> Artifact:
     return pipeline.make(spec, build, list(upstream.values()))
 
 
-def _held_out_rows(pipeline: Pipeline) -> pd.DataFrame:
+def held_out_rows(pipeline: Pipeline) -> pd.DataFrame:
     """One copy of each held-out meme that is not also a training or a validation row."""
     dataset, seen = labelled_rows(pipeline)
     rows = assign_roles(dataset.index, pipeline.settings.data.holdout)
@@ -80,6 +80,7 @@ class _Sweep:
         seeds = [(settings.student_seed + number) % 2**32 for number in range(1, settings.sweep.seeds + 1)]
         self.schedule = Schedule(space, size, settings.seed, seeds, ledger, workshop.course, self._on_change)
         self.children = Children(pipeline.tracker, job.run)
+        self.discarded: set[str] = set()
 
     def run(self) -> dict[str, Any]:
         schedule = self.schedule
@@ -87,7 +88,7 @@ class _Sweep:
             for trial in schedule.trials:
                 self.children.show(trial)
             if schedule.upcoming():
-                resources, parallel = find_trial_resources(self.pipeline.settings.cluster, schedule.size + 1)
+                resources, parallel = await_trials(self.pipeline.settings.cluster, schedule.size + 1)
                 say(f"sweep: the control and {schedule.size} trials, {parallel} at a time")
                 from memeray.runtime.tune import run_trials
 
@@ -114,7 +115,7 @@ class _Sweep:
         return Order(trial.values, self._checkpoint(course.key), first_epoch, is_rerun)
 
     def _on_change(self, trial: Trial) -> None:
-        schedule = self.schedule
+        schedule, winner = self.schedule, self.schedule.winner
         self.children.show(trial)
         if trial.has_ended:
             outcome = trial.error or f"validation AUROC {trial.val_auroc:.4f} in {len(trial.history)} epochs"
@@ -122,8 +123,10 @@ class _Sweep:
             say(f"sweep: {trial.name} {state}: {outcome}")
             # Only the winner's weights are needed again. A crashed trial resumes from its own.
             for ended in (*schedule.trials, trial):
-                if ended.has_ended and not ended.same_as and ended.state != "crashed" and ended is not schedule.winner:
+                is_spent = ended.has_ended and not ended.same_as and ended.state != "crashed" and ended is not winner
+                if is_spent and ended.course.key not in self.discarded:
                     self._checkpoint(ended.course.key).delete()
+                    self.discarded.add(ended.course.key)
         self.job.report(Update(sum(own.has_ended for own in schedule.trials), schedule.size + 1))
 
     def _hand_over(self, winner: Trial) -> None:

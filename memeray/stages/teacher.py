@@ -58,7 +58,7 @@ def teacher(pipeline: Pipeline) -> Artifact:
 
     def build(job: Job) -> dict[str, Any]:
         training = partial(_train, settings, teacher_embeddings(pipeline), len(dataset.shards.classes), job.folder)
-        return train_in_one_process(training, pipeline.resources, job.report)
+        return train_in_one_process(training, job.cluster, job.report)
 
     return pipeline.make(spec, build, upstream)
 

@@ -2,21 +2,26 @@
 
 <store>/<stage>/<key>/manifest.json   its creation publishes the artifact
 <store>/<stage>/<key>/<attempt>/      one writer's files; the manifest names the winner's
-<store>/<stage>/<key>/checkpoint/     training state, until the artifact is published
+<store>/<stage>/<key>/checkpoint/     training state and finished shards, until the artifact is published
 """
 
 import hashlib
 import json
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from memeray import __version__
-from memeray.errors import UserError, check_format
+from memeray.errors import Failure, UserError, check_format
+from memeray.progress import say
 from memeray.store.location import Location
 
 FORMAT = 1
+MANIFEST, LEDGER = "manifest.json", "ledger.json"
+
+_DATA_FILES = (".parquet", ".examples", ".safetensors", ".npy")
 
 
 def digest(value: Any) -> str:
@@ -47,7 +52,7 @@ class Artifact:
     folder: Location
     result: dict[str, Any]
     run_id: str
-    """The MLflow run that made it."""
+    """The MLflow run that made it. Empty if MLflow was out of reach."""
 
     @property
     def key(self) -> str:
@@ -65,14 +70,18 @@ class Store:
             raise UserError(f"Cannot use {self.root} as the store: {error}. Name a folder with --store.") from None
 
     def find(self, spec: Spec) -> Artifact | None:
-        location = self._home(spec) / "manifest.json"
-        if not location.is_file():
+        """An artifact that has lost data is withdrawn, so that it is made again."""
+        location = self._home(spec) / MANIFEST
+        try:
+            manifest = location.read_json()
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        manifest = location.read_json()
         check_format(manifest["format"], FORMAT, location)
         folder = self._home(spec) / manifest["folder"]
-        if not folder.is_folder():
-            raise UserError(f"{folder} was removed from the store. Remove {self._home(spec)} too, to make it again.")
+        if damaged := _damage(folder, manifest.get("sizes", {})):
+            say(f"{spec.stage}: {damaged} is missing or cut short, so the stage runs again")
+            location.delete()
+            return None
         return Artifact(spec, folder, manifest["result"], manifest["run_id"])
 
     def draft(self, spec: Spec) -> Location:
@@ -87,10 +96,10 @@ class Store:
 
     def ledger(self, spec: Spec) -> Location:
         """The one file that changes: a record of work that later jobs add to."""
-        return self._home(spec) / "ledger.json"
+        return self._home(spec) / LEDGER
 
     def publish(self, spec: Spec, draft: Location, result: dict[str, Any], run_id: str) -> Artifact:
-        """Make `draft` the artifact. If another writer got there first, return theirs."""
+        """Make `draft` the artifact, unless another writer got there first. Every other attempt's files go."""
         manifest = {
             "format": FORMAT,
             "memeray": __version__,
@@ -99,18 +108,31 @@ class Store:
             "settings": spec.settings,
             "inputs": spec.inputs,
             "names": spec.names,
-            "folder": draft.info().base_name,
+            "folder": draft.name,
+            "sizes": _sizes(draft),
             "result": result,
             "run_id": run_id,
         }
-        try:
-            (self._home(spec) / "manifest.json").write_json(manifest, overwrite=False)
-        except FileExistsError:
-            draft.delete()
-        self.checkpoint(spec).parent.delete()
-        artifact = self.find(spec)
-        assert artifact is not None
+        with suppress(FileExistsError):
+            (self._home(spec) / MANIFEST).write_json(manifest, overwrite=False)
+        # The manifest says who won: a put that S3 took but never confirmed is refused when it is repeated.
+        if (artifact := self.find(spec)) is None:
+            raise Failure(f"Files of {draft} were removed while it was being published.")
+        for folder in self._home(spec).folders():
+            if folder != artifact.folder:
+                folder.delete()
         return artifact
 
     def _home(self, spec: Spec) -> Location:
         return self.root / spec.stage / spec.key
+
+
+def _sizes(folder: Location) -> dict[str, int]:
+    return {entry.name: entry.size for entry in folder.files(recursive=True) if entry.name.endswith(_DATA_FILES)}
+
+
+def _damage(folder: Location, recorded: dict[str, int]) -> Location | None:
+    if not recorded:
+        return None if folder.is_folder() else folder
+    sizes = _sizes(folder)
+    return next((folder / name for name, size in recorded.items() if sizes.get(name, -1) < size), None)

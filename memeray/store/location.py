@@ -1,33 +1,37 @@
-"""A file or a folder, reached through `pyarrow.fs`."""
+"""A file or a folder, on this machine or in S3."""
 
 import json
-import os
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
-from memeray.errors import UserError
+from memeray.errors import Failure, UserError
+from memeray.store import disk, s3
+from memeray.store.entry import Entry
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Location:
     path: str
+    """Absolute, or an `s3://` address."""
 
     @classmethod
     def parse(cls, uri: str) -> Self:
+        if uri.lower().startswith("s3://"):
+            return cls(s3.checked(uri))
         if uri.startswith("file://"):
             uri = unquote(urlsplit(uri).path)
         elif "://" in uri:
-            raise UserError(f"Cannot reach {uri.partition('://')[0]}:// addresses. Give a path on this machine.")
+            raise UserError(f"Cannot reach {uri.partition('://')[0]}:// addresses. Give a path or an s3:// address.")
         return cls(str(Path(uri).expanduser().resolve()))
 
     def __str__(self) -> str:
@@ -37,59 +41,79 @@ class Location:
         return Location(f"{self.path}/{name}")
 
     @property
-    def filesystem(self) -> fs.FileSystem:
-        return fs.LocalFileSystem()
+    def is_remote(self) -> bool:
+        return self.path.startswith("s3://")
+
+    @property
+    def _storage(self) -> Any:
+        return s3 if self.is_remote else disk
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
 
     @property
     def parent(self) -> "Location":
         return Location(self.path.rpartition("/")[0] or "/")
 
-    def local(self) -> Path:
-        """For libraries that can only use the local disk."""
-        return Path(self.path)
-
-    def info(self) -> fs.FileInfo:
-        return self.filesystem.get_file_info(self.path)
+    def stat(self) -> Entry | None:
+        """None unless it is a file."""
+        return self._storage.stat(self.path)
 
     def is_file(self) -> bool:
-        return self.info().type == fs.FileType.File
+        return self.stat() is not None
 
     def is_folder(self) -> bool:
-        return self.info().type == fs.FileType.Directory
+        return self._storage.is_folder(self.path)
 
-    def children(self) -> list[fs.FileInfo]:
-        return self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+    def files(self, *, recursive: bool = False) -> Iterator[Entry]:
+        return self._storage.files(self.path, recursive)
 
-    def open(self) -> pa.NativeFile:
-        return self.filesystem.open_input_file(self.path)
+    def folders(self) -> list["Location"]:
+        return [self / name for name in sorted(self._storage.folders(self.path))]
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """For many small reads or writes here, which overlap where each has a network to wait for."""
+        return s3.at_once(function, items) if self.is_remote else list(map(function, items))
+
+    def local(self) -> Path:
+        """For libraries that read only the local disk. From S3 it is a copy that this machine keeps."""
+        return self._storage.local(self.path)
+
+    def fetched(self) -> AbstractContextManager[Path]:
+        """The same for a file that will not be read again."""
+        return self._storage.fetched(self.path)
 
     def read_bytes(self) -> bytes:
-        with self.open() as file:
-            return file.read()
+        return self._storage.read(self.path, 0, None)
+
+    def read_range(self, start: int, size: int) -> bytes:
+        """Fewer bytes, where the file ends sooner."""
+        return self._storage.read(self.path, start, size)
 
     def read_json(self) -> Any:
         return json.loads(self.read_bytes())
 
     def read_table(self, columns: list[str] | None = None) -> pa.Table:
-        with self.open() as file:
-            return pq.ParquetFile(file).read(columns)
+        try:
+            with pa.BufferReader(self.read_bytes()) if self.is_remote else pa.OSFile(self.path) as file:
+                return pq.ParquetFile(file).read(columns)
+        except pa.ArrowInvalid:
+            raise Failure(f"{self} is cut short or damaged.") from None
 
     def make_folder(self) -> None:
-        self.filesystem.create_dir(self.path)
+        self._storage.make_folder(self.path)
 
-    @contextmanager
-    def staged(self, *, overwrite: bool = True) -> Iterator[Path]:
+    def staged(self, *, overwrite: bool = True) -> AbstractContextManager[Path]:
         """A local path to write to. The file then appears here, whole or not at all.
 
         Without `overwrite`, exactly one of several writers succeeds, and the others get FileExistsError.
         """
-        self.parent.make_folder()
-        partial = Path(f"{self.path}.{uuid.uuid4().hex[:8]}.partial")
-        try:
-            yield partial
-            (os.replace if overwrite else os.link)(partial, self.path)
-        finally:
-            partial.unlink(missing_ok=True)
+        return self._storage.staged(self.path, overwrite)
+
+    def staged_folder(self) -> AbstractContextManager[Path]:
+        """A local folder to write in. Its files are here by the end of the block, though not all at one moment."""
+        return self._storage.staged_folder(self.path)
 
     @contextmanager
     def create(self, *, overwrite: bool = True) -> Iterator[BinaryIO]:
@@ -108,9 +132,8 @@ class Location:
             pq.write_table(table, file)
 
     def copy_to(self, other: "Location") -> None:
-        with self.open() as source, other.create() as file:
-            shutil.copyfileobj(source, file)
+        """Of a file, within one store."""
+        self._storage.copy(self.path, other.path)
 
     def delete(self) -> None:
-        with suppress(FileNotFoundError):
-            (self.filesystem.delete_dir if self.is_folder() else self.filesystem.delete_file)(self.path)
+        self._storage.delete(self.path)

@@ -1,49 +1,36 @@
 """A sweep's trials, each as a run under the sweep's own."""
 
 from memeray.search.trials import Trial
-from memeray.tracking.tracker import Run, Tracker
-
-_STATUSES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "FINISHED"}
-_PARENT = "mlflow.parentRunId"
+from memeray.store.artifacts import digest
+from memeray.tracking.runs import PARENT, Run
+from memeray.tracking.tracker import Tracker
 
 
 class Children:
-    """A resumed sweep finds its runs again, and adds only what they lack."""
-
     def __init__(self, tracker: Tracker, parent: Run) -> None:
         self.tracker, self.parent = tracker, parent
-        found = tracker.client.search_runs(
-            [tracker.experiment_id], f"tags.`{_PARENT}` = '{parent.id}'", max_results=5000
-        )
-        self.runs = {run.data.tags["memeray.trial"]: Run(tracker.client, run.info.run_id) for run in found}
-        self.epochs = {run.data.tags["memeray.trial"]: int(run.data.metrics.get("epochs", 0)) for run in found}
-        self.open = {run.data.tags["memeray.trial"] for run in found if run.info.status == "RUNNING"}
+        self.runs: dict[str, Run] = {}
+        self.epochs: dict[str, int] = {}
 
     def show(self, trial: Trial) -> None:
-        if trial.state == "waiting":
+        key = digest([self.parent.key, trial.name, trial.course.key])
+        if trial.state == "waiting" or (key in self.runs and self.runs[key].status != "RUNNING"):
             return
-        client, key = self.tracker.client, trial.name + "/" + trial.course.key
         if key not in self.runs:
             self.runs[key] = self.tracker.start(
-                trial.name, {_PARENT: self.parent.id, "memeray.trial": key}, trial.values
+                key, trial.name, trial.values, {PARENT: (self.parent.key, self.parent.id)}
             )
         run = self.runs[key]
-        for epoch in range(self.epochs.get(key, 0), len(trial.history)):
-            run.log(trial.history[epoch] | {"epochs": epoch + 1}, epoch + 1)
-            self.epochs[key] = epoch + 1
+        for number, epoch in list(enumerate(trial.history, start=1))[self.epochs.get(key, 0) :]:
+            run.log(epoch, number)
+            self.epochs[key] = number
         if trial.has_result:
             run.log({"best_val_auroc": trial.val_auroc})
-        run.flush()
-        for name, value in {"state": trial.state, "same_as": trial.same_as, "error": trial.error}.items():
-            if value:
-                client.set_tag(run.id, f"memeray.{name}", value)
+        notes = {"state": trial.state, "same_as": trial.same_as, "error": trial.error}
+        run.tags.update({f"memeray.{name}": note for name, note in notes.items() if note})
         if trial.has_ended:
-            client.set_terminated(run.id, _STATUSES.get(trial.state, "FAILED"))
-            self.open.discard(key)
-        elif key not in self.open:
-            client.update_run(run.id, status="RUNNING")
-            self.open.add(key)
+            run.end("FINISHED" if trial.has_result else "FAILED")
 
     def close(self) -> None:
-        for key in self.open:
-            self.tracker.client.set_terminated(self.runs[key].id, "KILLED")
+        for run in self.runs.values():
+            run.end("KILLED")

@@ -12,6 +12,7 @@ import memeray
 from memeray.errors import UserError
 from memeray.inference.saved import IN_ARTIFACT, SavedModel
 from memeray.store.location import Location
+from memeray.tracking.runs import run_of
 from memeray.tracking.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
 
 IN_DOWNLOAD = f"artifacts/{IN_ARTIFACT}"
 
+_SECONDS_FOR_THE_RUN = 30
 _FINGERPRINT = "memeray.fingerprint"
 # Listed, because MLflow's inference of them misses torch and Pillow.
 _REQUIREMENTS = (
-    *("ftfy", "mlflow", "numpy", "pandas", "pillow", "pyarrow", "pydantic"),
+    *("filelock", "ftfy", "mlflow", "numpy", "pandas", "pillow", "pyarrow", "pydantic"),
     *("safetensors", "scipy", "tokenizers", "torch"),
 )
 _ARCHITECTURE_REQUIREMENTS = {"vilt": ("transformers",), "dual_encoder": ("open-clip-torch", "timm", "torchvision")}
@@ -67,8 +69,11 @@ def versions_of(tracker: Tracker, model: SavedModel) -> list[Version]:
     return list(map(Version.of, found))
 
 
-def register(tracker: Tracker, model: SavedModel, run_id: str) -> Version:
-    """Creates the model's version and makes it the challenger, unless it is there already."""
+def register(tracker: Tracker, model: SavedModel, run_id: str, key: str = "") -> Version:
+    """Creates the model's version and makes it the challenger, unless it is there already.
+
+    Where MLflow was out of reach in training there is no `run_id`, and the run is found by the artifact's `key`.
+    """
     client, name = tracker.client, tracker.experiment
     import mlflow
     from mlflow.types import ColSpec, Schema
@@ -76,6 +81,8 @@ def register(tracker: Tracker, model: SavedModel, run_id: str) -> Version:
     if existing := [version for version in versions_of(tracker, model) if version.name == name]:
         return existing[0]
 
+    if not run_id and tracker.courier.settle(_SECONDS_FOR_THE_RUN):
+        run_id = run_of(client, tracker.experiment_id, key)
     packages = _REQUIREMENTS + _ARCHITECTURE_REQUIREMENTS[model.description.encoder.architecture]
     signature = mlflow.models.ModelSignature(
         Schema([ColSpec("binary", "image"), ColSpec("string", "text")]),
@@ -114,6 +121,7 @@ def download(tracker: Tracker, version: Version, folder: Location) -> None:
     """Afterwards the saved model is `folder / IN_DOWNLOAD`."""
     import mlflow
 
-    mlflow.artifacts.download_artifacts(
-        version.uri, dst_path=str(folder.local()), tracking_uri=tracker.uri, registry_uri=tracker.uri
-    )
+    with folder.staged_folder() as path:
+        mlflow.artifacts.download_artifacts(
+            version.uri, dst_path=str(path), tracking_uri=tracker.uri, registry_uri=tracker.uri
+        )

@@ -2,54 +2,30 @@
 
 import logging
 import os
-import time
-from collections.abc import Iterator, Mapping
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from filelock import FileLock
 
 from memeray import __version__
 from memeray.config.settings import flatten
-from memeray.errors import UserError
-from memeray.store.artifacts import Spec, Store
+from memeray.errors import Failure, UserError
+from memeray.progress import say
+from memeray.store.artifacts import Artifact, Spec, Store, digest
 from memeray.store.location import Location
+from memeray.tracking.courier import Courier
+from memeray.tracking.runs import Run
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_SECONDS_BETWEEN_WRITES = 5
-
-
-class Run:
-    def __init__(self, client: "MlflowClient", run_id: str) -> None:
-        self.client, self.id = client, run_id
-        self._waiting: list[Any] = []
-        self._written = time.monotonic()
-
-    def log(self, figures: Mapping[str, Any], step: int = 0) -> None:
-        """Every number among `figures`, under its dotted name."""
-        from mlflow import MlflowException
-        from mlflow.entities import Metric
-
-        now = int(time.time() * 1000)
-        numbers = ((name, value) for name, value in flatten(figures).items() if isinstance(value, int | float))
-        self._waiting += [Metric(name, value, now, step) for name, value in numbers]
-        if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
-            # Points that the server does not take now stay waiting for the next write.
-            with suppress(MlflowException):
-                self.flush()
-
-    def attach(self, folder: Location) -> None:
-        self.client.log_artifacts(self.id, str(folder.local()))
-
-    def flush(self) -> None:
-        self._written = time.monotonic()
-        self.client.log_batch(self.id, metrics=self._waiting)
-        self._waiting = []
+_SECONDS_AT_THE_END = 30
 
 
 @dataclass(frozen=True)
@@ -57,14 +33,27 @@ class Tracker:
     store: Location
     experiment: str
 
+    @property
+    def home(self) -> Location:
+        """Of the SQLite file and the lock, which S3 cannot hold."""
+        if self.store.is_remote:
+            return Location(str(Path.home() / ".memeray")) / self.store.path.replace("://", "/")
+        return self.store
+
     @cached_property
     def uri(self) -> str:
-        return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.store}/mlflow.db"
+        return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.home}/mlflow.db"
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.uri.startswith(("sqlite:", "file:")) or ("://" not in self.uri and self.uri != "databricks")
 
     @property
     def shown_uri(self) -> str:
-        """Without the password that a URI may hold."""
-        return self.uri.replace(f":{urlsplit(self.uri).password}@", ":***@")
+        """Without the password or token that a URI may hold."""
+        if self.is_on_this_machine:
+            return self.uri
+        return re.sub(r"//([^/@:]*:)?.*@", r"//\1***@", self.uri).partition("?")[0]
 
     @property
     def ui(self) -> str:
@@ -73,9 +62,12 @@ class Tracker:
 
     @cached_property
     def client(self) -> "MlflowClient":
+        """The first contact must succeed, so that a wrong address is not found out after hours of training."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        # MLflow would store the names of any variables that look like keys with each model.
+        os.environ.setdefault("MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING", "false")
         # MLflow's own seven retries make a mistyped address take four minutes to fail.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
         import mlflow
@@ -83,51 +75,81 @@ class Tracker:
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
         mlflow.set_tracking_uri(self.uri)
-        Store(self.store).create()
+        Store(self.home).create()
         try:
             with self.lock():
                 client = mlflow.MlflowClient()
                 client.search_experiments(max_results=1)
         except mlflow.MlflowException as error:
-            cause = f"{error.error_code}: {type(error.__context__ or error).__name__}"
-            raise UserError(f"Cannot use MLflow at {self.shown_uri} ({cause}). Check MLFLOW_TRACKING_URI.") from None
+            raise UserError(f"{self._cannot_use(error)} Check MLFLOW_TRACKING_URI.") from None
         return client
 
+    def _cannot_use(self, error: Any) -> str:
+        # Its message would quote the URI, password and all.
+        return (
+            f"Cannot use MLflow at {self.shown_uri} ({error.error_code}: {type(error.__context__ or error).__name__})."
+        )
+
     def lock(self) -> FileLock:
-        """Two processes that open a new SQLite file crash in its migration, and would both create an experiment."""
-        return FileLock((self.store / "mlflow.lock").local())
+        """Two processes that open a new SQLite file crash in its migration."""
+        return FileLock((self.home / "mlflow.lock").local())
 
     @cached_property
     def experiment_id(self) -> str:
         client = self.client
-        with self.lock():
-            found = client.get_experiment_by_name(self.experiment)
-            if found is None:
-                files = (self.store / "mlflow").local().as_uri() if self.uri.startswith("sqlite:") else None
-                return client.create_experiment(self.experiment, artifact_location=files)
-        if found.lifecycle_stage == "deleted":
-            raise UserError(f"The MLflow experiment {self.experiment} was deleted. Restore it, or pass name=ANOTHER.")
+        from mlflow import MlflowException
+
+        if client.get_experiment_by_name(self.experiment) is None:
+            files = self.store / "mlflow"
+            uri = (
+                (str(files) if files.is_remote else files.local().as_uri()) if self.uri.startswith("sqlite:") else None
+            )
+            with suppress(MlflowException):  # Another job created it first.
+                client.create_experiment(self.experiment, artifact_location=uri)
+        found = client.get_experiment_by_name(self.experiment)
+        if found is None or found.lifecycle_stage == "deleted":
+            raise UserError(
+                f"The MLflow experiment {self.experiment} was deleted, or may not be created. "
+                "Restore it, or pass name=ANOTHER."
+            )
         return found.experiment_id
 
-    def start(self, name: str, tags: dict[str, str], settings: Mapping[str, Any]) -> Run:
-        from mlflow.entities import Param
+    @property
+    def outbox(self) -> Location:
+        return self.store / "mlflow-outbox" / digest(self.shown_uri)[:12]
 
-        run = Run(self.client, self.client.create_run(self.experiment_id, tags=tags, run_name=name).info.run_id)
-        self.client.log_batch(run.id, params=[Param(key, str(value)) for key, value in settings.items()])
+    @cached_property
+    def courier(self) -> Courier:
+        return Courier(self.client, self.outbox)
+
+    @contextmanager
+    def session(self, sends_outbox: bool = True) -> Iterator[None]:
+        """Around a command. It first sends what an outage made earlier commands leave in the store."""
+        try:
+            if sends_outbox and any(self.outbox.files()):
+                self.courier.settle(_SECONDS_AT_THE_END)
+            yield
+        except Exception as error:
+            if isinstance(error, getattr(sys.modules.get("mlflow"), "MlflowException", ())):
+                raise Failure(f"{self._cannot_use(error)} What was made is in the store.") from None
+            raise
+        finally:
+            if "courier" in vars(self):
+                for run in self.courier.runs:
+                    run.end("KILLED")
+                if not self.courier.settle(_SECONDS_AT_THE_END):
+                    say(f"Results that MLflow has not taken wait in {self.outbox}. The next command sends them.")
+
+    def start(self, key: str, name: str, settings: Mapping[str, Any], links: dict[str, tuple[str, str]]) -> Run:
+        run = Run(self.experiment_id, key, name, {key: str(value) for key, value in settings.items()}, links=links)
+        self.courier.carry(run)
         return run
 
     @contextmanager
-    def run(self, spec: Spec, upstream_runs: Mapping[str, str]) -> Iterator[Run]:
-        """An interrupted attempt's run is carried on, so that none stays RUNNING and its curves stay whole."""
-        client = self.client
-        unfinished = f"tags.`memeray.key` = '{spec.key}' and attributes.status != 'FINISHED'"
-        if earlier := client.search_runs([self.experiment_id], unfinished, max_results=1):
-            run = Run(client, earlier[0].info.run_id)
-            client.update_run(run.id, status="RUNNING")
-        else:
-            tags = {"stage": spec.stage, "key": spec.key, "version": __version__}
-            lineage = flatten({"memeray": tags | {"input": spec.inputs, "upstream_run": upstream_runs}})
-            run = self.start(spec.stage, lineage, spec.settings | spec.names)
+    def run(self, spec: Spec, upstream: Sequence[Artifact] = ()) -> Iterator[Run]:
+        links = {f"memeray.upstream_run.{own.spec.stage}": (own.key, own.run_id) for own in upstream}
+        run = self.start(spec.key, spec.stage, spec.settings | spec.names, links)
+        run.tags.update(flatten({"memeray": {"stage": spec.stage, "version": __version__, "input": spec.inputs}}))
         status = "FAILED"
         try:
             yield run
@@ -136,5 +158,5 @@ class Tracker:
             status = "KILLED"
             raise
         finally:
-            run.flush()
-            client.set_terminated(run.id, status)
+            run.end(status)
+            self.courier.settle()

@@ -50,7 +50,7 @@ class State:
 
     @torch.no_grad()
     def restore(self, location: Location) -> None:
-        with safetensors.safe_open(location.local(), "pt") as file:
+        with location.fetched() as path, safetensors.safe_open(path, "pt") as file:
             description = json.loads(file.metadata()["memeray"])
             check_format(description["format"], FORMAT, location)
             self.position = Position(**description["position"])

@@ -11,7 +11,7 @@ from memeray.config import settings as config
 from memeray.data.examples import Feed, in_batches
 from memeray.data.roles import TRAIN, VAL
 from memeray.data.shards import row_hashes
-from memeray.errors import UserError
+from memeray.errors import Divergence
 from memeray.evaluation.metrics import auroc
 from memeray.inference.calibration import margins
 from memeray.models.gate import gate
@@ -50,7 +50,7 @@ def score(model: nn.Module, task: Task, numbers: np.ndarray, site: Worksite) -> 
         for own, examples in zip(places, task.feed([numbers[own] for own in places]), strict=True):
             logits[own.tolist()] = model(examples)
     if not workers.sum_over_workers(logits).isfinite().all():
-        raise UserError("Training diverged: the model's scores are not numbers. Lower the learning_rate.")
+        raise Divergence("Training diverged: the model's scores are not numbers. Lower the learning_rate.")
     return logits.cpu().numpy()
 
 

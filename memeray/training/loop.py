@@ -15,7 +15,7 @@ from memeray.config.settings import Optimisation
 from memeray.data.examples import Feed, in_batches
 from memeray.data.preprocessing import Example
 from memeray.data.randomness import row_seeds
-from memeray.errors import UserError
+from memeray.errors import Divergence
 from memeray.models.bitfit import trainable
 from memeray.models.compute import Compute
 from memeray.progress import Report, Update, ignore
@@ -160,7 +160,7 @@ class Loop:
         state = self.state
         norm = nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm)
         if not (math.isfinite(loss) and norm.isfinite()):
-            raise UserError(f"Training diverged at step {state.position.step + 1}. Lower the learning_rate.")
+            raise Divergence(f"Training diverged at step {state.position.step + 1}. Lower the learning_rate.")
         for group in state.optimiser.param_groups:
             group["lr"] = learning_rate(state.position.step, self.steps, self.settings)
         state.optimiser.step()

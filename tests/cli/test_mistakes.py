@@ -30,6 +30,8 @@ def test_a_misspelt_key_fails_before_any_heavy_import():
         (["run", "--data", "gone"], "does not exist"),
         (["run", "--data", "data"], "Cannot download dandelin/vilt-b32-mlm"),
         (["ingest", "--data", "data", "--store", "data/train.jsonl"], "as the store"),
+        (["sweep", "--space", "gone"], "nor one of paper, tau, wide"),
+        (["store", "--store", "gone"], "no store at"),
         (["dapt", "--data", "data", "--recipe", "siglip"], "no DAPT"),
         (["predict", "--data", "data", "--model", "data", "--out", "out.csv"], "not a memeray model"),
     ],

@@ -2,13 +2,10 @@
 
 import io
 import json
-import os
-import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
 from sklearn.metrics import f1_score
 
 from memeray.data.rows import Meme
@@ -38,29 +35,6 @@ def files_for(scores, show_memes=False):
     columns = pd.DataFrame({MARKUP: np.where(scores.index < 50, MARKUP, "other")})
     memes = [Meme(encoded(noise(40, 30)), f"caption {MARKUP}")] * len(worst_mistakes(scores)) if show_memes else None
     return evaluation_files(subject, scores, columns, 0.05, memes)
-
-
-@pytest.fixture(scope="module")
-def open_page(tmp_path_factory):
-    browser_path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not browser_path and not os.environ.get("CI"):
-        pytest.skip("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        options = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        context = playwright.chromium.launch(executable_path=browser_path, args=options).new_context(offline=True)
-
-        def open_page(files):
-            path, page, noticed = tmp_path_factory.mktemp("page") / "report.html", context.new_page(), []
-            path.write_text(files["report.html"], encoding="utf-8")
-            page.on("request", lambda request: noticed.append(request.url))
-            page.on("console", lambda message: noticed.append(message.text))
-            page.goto(path.as_uri())
-            assert noticed == [path.as_uri()]
-            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-            assert page.locator("#injected").count() == 0
-            return page
-
-        yield open_page
 
 
 def test_the_page_opens_with_its_answer_and_shows_ids_but_no_memes(open_page):

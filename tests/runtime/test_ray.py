@@ -1,4 +1,5 @@
 import os
+import time
 
 import numpy as np
 import psutil
@@ -7,9 +8,12 @@ import pytest
 from memeray.config.settings import Cluster
 from memeray.data.examples import Examples, in_batches, write_examples
 from memeray.errors import UserError
-from memeray.runtime.batch import map_shards
-from memeray.runtime.cluster import Resources, find_resources, plan_resources
+from memeray.runtime import room
+from memeray.runtime.batch import Work, map_shards
 from memeray.runtime.feed import RayFeed
+from memeray.runtime.planning import Resources, count_parallel_trials, plan_decoding, plan_resources
+from memeray.runtime.process import in_background
+from memeray.runtime.room import await_room
 from memeray.store.location import Location
 from tests.helpers import ask_children
 
@@ -22,17 +26,56 @@ from tests.helpers import ask_children
         ({"workers": 2}, [{}, {"CPU": 8}, {"CPU": 2}], (2, 4, 0)),
         ({}, [{"CPU": 32, "GPU": 4}], (4, 2, 1)),
         ({"gpus_per_worker": 0}, [{"CPU": 32, "GPU": 4}], (1, 32, 0)),
-        ({"workers": 8, "gpus_per_worker": 1}, [{"CPU": 2}], (8, 1, 1)),
+        ({"workers": 8, "gpus_per_worker": 1}, [{"CPU": 2}], (8, 2, 1)),
     ],
 )
 def test_workers_are_found_and_fit_the_nodes(settings, nodes, expected):
-    assert plan_resources(Cluster(**settings), nodes, can_grow=True) == Resources(*expected)
+    assert plan_resources(Cluster(**settings), nodes) == Resources(*expected)
 
 
-@pytest.mark.parametrize("settings", [{"workers": 9}, {"gpus_per_worker": 1}])
-def test_a_request_that_one_machine_can_never_meet_is_refused(settings):
-    with pytest.raises(UserError, match="this machine has 8 CPUs and 0 GPUs"):
-        plan_resources(Cluster(**settings), [{"CPU": 8}], can_grow=False)
+@pytest.mark.parametrize(
+    ("settings", "nodes", "parallel"),
+    [
+        ({}, [{"CPU": 2}], 2),
+        ({}, [{"CPU": 64}], 4),
+        ({"workers": 2}, [{"CPU": 2}], 1),
+        ({"gpus_per_worker": 0.3}, [{"CPU": 32, "GPU": 2}], 6),
+        ({"workers": 2}, [{"CPU": 32, "GPU": 8}], 4),
+        ({"gpus_per_worker": 0.1}, [{"CPU": 32, "GPU": 8}], 17),
+        ({"gpus_per_worker": 1, "parallel_trials": 3}, [{"CPU": 4}], 3),
+    ],
+)
+def test_as_many_trials_run_at_a_time_as_fit(settings, nodes, parallel):
+    assert count_parallel_trials(Cluster(**settings), 17, nodes) == parallel
+
+
+@pytest.mark.parametrize(
+    ("pool", "decoders", "expected"),
+    [((2, 2, 1), None, (2, 12)), ((1, 16, 0), None, (16, 0)), ((1, 16, 0), 4, (12, 4)), ((16, 1, 0), 4, (1, 0))],
+)
+def test_decoders_never_need_a_cpu_that_the_pool_holds(pool, decoders, expected):
+    planned, count = plan_decoding(Resources(*pool), decoders, [{"CPU": 16, "GPU": 2}])
+    assert (planned.cpus, count) == expected
+
+
+@pytest.mark.parametrize("asked", [Resources(999, 1, 0), Resources(1, 1, 1)])
+def test_a_request_that_one_machine_can_never_meet_is_refused(embedded_ray, asked):
+    with pytest.raises(UserError, match=rf"need {asked.workers} × .* This machine has \d+ CPU and 0 GPU"):
+        await_room(lambda nodes: asked)
+
+
+def test_a_wait_says_what_it_is_for(embedded_ray, capsys, monkeypatch):
+    monkeypatch.setattr(room, "_FIRST_NOTICE_SECONDS", 0)
+    everything = embedded_ray.util.placement_group([{"CPU": embedded_ray.cluster_resources()["CPU"]}])
+    everything.wait(60)
+    waiting = in_background(lambda: await_room(lambda nodes: Resources(1, 1, 0)))
+    said, deadline = "", time.monotonic() + 60
+    while not said and time.monotonic() < deadline:
+        time.sleep(0.1)
+        said = capsys.readouterr().err
+    embedded_ray.util.remove_placement_group(everything)
+    assert "Waiting for 1 × (1 CPU, 0 GPU)" in said and "0 CPU and 0 GPU free" in said
+    assert waiting.result(60) == Resources(1, 1, 0)
 
 
 def test_embedded_ray_listens_on_loopback_only(embedded_ray):
@@ -64,8 +107,8 @@ def test_a_pool_as_large_as_the_cluster_survives_an_actors_death_with_each_shard
             os._exit(1)
         return torch.get_num_threads()
 
-    shards, pool = list(map(str, range(9))), find_resources(Cluster())
-    results = [(shard, threads) for shard, threads, _ in map_shards(lambda: work, shards, pool)]
+    shards, results = list(map(str, range(9))), []
+    map_shards(Work(lambda: work, has_model=True), shards, Cluster(), lambda *taken: results.append(taken[:2]))
     assert (tmp_path / "died").exists()
     assert sorted(results) == [(shard, embedded_ray.cluster_resources()["CPU"]) for shard in shards]
 
@@ -75,4 +118,4 @@ def test_a_users_mistake_in_a_task_reaches_the_driver_as_it_is(embedded_ray):
         raise UserError("Name another folder.")
 
     with pytest.raises(UserError, match=r"^Name another folder\.$"):
-        list(map_shards(make_work, ["only"]))
+        map_shards(Work(make_work), ["only"], Cluster(), print)

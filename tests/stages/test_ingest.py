@@ -30,7 +30,7 @@ def test_every_row_is_stored_or_rejected_and_past_two_percent_it_stops(pipeline_
     assert output["splits"] == {"train": {"rows": 274, "positives": 137}, "dev": {"rows": 20, "positives": 10}}
     folder = Location.parse(output["uri"])
     rejects = list(map(json.loads, (folder / "rejects.jsonl").read_bytes().splitlines()))
-    shards = [Location(file.path).read_table() for file in (folder / "shards").children()]
+    shards = [(folder / "shards" / file.name).read_table() for file in (folder / "shards").files()]
     assert output["rejected"] == 6 and len(shards) == 2
     assert all(shard.schema.equals(SCHEMA) for shard in shards)
     stored = [name for shard in shards for name in shard["id"].to_pylist()]

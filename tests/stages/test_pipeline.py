@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -141,10 +142,16 @@ def test_two_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_
     weights = [safetensors.torch.load_file(f"{own.folder}/backbone/model.safetensors") for own in (recovered, clean)]
     kept = [{name: weight for name, weight in own.items() if "key.bias" not in name} for own in weights]
     torch.testing.assert_close(*kept, atol=2e-4, rtol=0)
-    assert {file.base_name for file in recovered.folder.parent.children()} == {
-        "manifest.json",
-        recovered.folder.info().base_name,
-    }
+    assert recovered.folder.parent.folders() == [recovered.folder]
+
+
+def test_pictures_decoded_apart_from_the_model_give_the_same_scores(siglip, first_run, tmp_path):
+    apart = Pipeline(siglip("cluster.decoders=1").settings, Store(Location.parse(str(tmp_path))))
+    scores = [
+        pd.read_parquet(Path(output["evaluation"]).with_name("scores.parquet"))
+        for output in (first_run, commands.evaluate(apart, first_run["model"]))
+    ]
+    pd.testing.assert_frame_equal(*scores, atol=1e-4)
 
 
 def test_dapt_never_reads_validation_or_held_out_memes(data, store, tmp_path):

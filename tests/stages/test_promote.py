@@ -1,16 +1,12 @@
 """Promotion against a real `mlflow server`, with models whose quality is known by construction."""
 
 import json
-import os
 import subprocess
 import sys
-import time
-import urllib.request
 from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -29,7 +25,7 @@ from memeray.stages.pipeline import Pipeline
 from memeray.store.artifacts import Store
 from memeray.store.location import Location
 from memeray.tracking.registry import register
-from tests.helpers import encoded, free_port, json_lines, memeray, noise, printed, write_files
+from tests.helpers import encoded, json_lines, memeray, noise, printed, write_files
 
 LABELS = np.arange(400) % 2
 MEMES = [
@@ -37,34 +33,6 @@ MEMES = [
     for seed, label in enumerate(LABELS.tolist())
 ]
 SPLITS = {"train": range(200), "test": range(200, 400)}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", f"sqlite:///{folder}/server.db", "--artifacts-destination", folder / "files"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 90
-    try:
-        while not is_up(address):
-            assert process.poll() is None and time.monotonic() < deadline
-            time.sleep(0.3)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("MLFLOW_TRACKING_URI", address)
-            yield address
-    finally:
-        for own in [*process.children(recursive=True), process]:
-            own.kill()
-        process.wait()
-
-
-def is_up(address):
-    try:
-        return urllib.request.urlopen(f"{address}/health", timeout=5).status == 200
-    except OSError:
-        return False
 
 
 @pytest.fixture(scope="module")
