@@ -15,11 +15,10 @@ WORKDIR /opt/memeray
 
 # No virtual environment: the launcher's login shells reset PATH, and would lose it.
 # The dependencies, some gigabytes, have a layer of their own that a change of code leaves alone.
-# boto3 is named because the autoscaler on AWS imports it.
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
         >/tmp/requirements.txt \
-    && pip install --no-cache-dir --constraint constraints.txt --requirement /tmp/requirements.txt boto3
+    && pip install --no-cache-dir --constraint constraints.txt --requirement /tmp/requirements.txt
 
 COPY README.md ./
 COPY jobs jobs

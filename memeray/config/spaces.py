@@ -86,8 +86,11 @@ def _entries(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 def _dimension(key: str, given: Any, settings: Settings) -> list[Any] | Range:
     def checked(value: Any) -> Any:
         found = changed(settings, {key: value}).value(key)
-        if not key.startswith(("student.", "distill.")) or key == "student.seed":
-            raise UserError(f"{key} cannot be searched. A sweep searches student.* and distill.*, apart from the seed.")
+        if not key.startswith(("student.", "distill.")) or key in ("student.seed", "student.architecture"):
+            raise UserError(
+                f"{key} cannot be searched. A sweep searches student.* and distill.*, "
+                "apart from the seed and the architecture."
+            )
         return found
 
     if isinstance(given, list) and given:

@@ -104,7 +104,7 @@ def _plots(findings: Findings, figures: dict[str, Any]) -> Plots:
         with plots.axes(f"Effect of {key}", key, _SCORE) as axes:
             _draw_effect(axes, key, values, findings.trials, figures["winner"])
     if shares := figures["importance"]:
-        with plots.axes("Importance", "share of the variance", "") as axes:
+        with plots.axes("Importance", "relative importance", "") as axes:
             axes.bar_label(axes.barh(list(shares)[::-1], list(shares.values())[::-1]), fmt=" %.2f")
     return plots
 

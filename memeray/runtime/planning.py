@@ -7,7 +7,8 @@ from memeray.config.settings import Cluster
 Nodes = list[dict[str, float]]
 
 _CPUS_PER_GPU_WORKER = 2
-# Each takes a model's memory, and a search learns nothing from trials that are still running.
+_BYTES_PER_CPU_WORKER = 4 * 2**30
+# A search learns nothing from trials that are still running.
 _MOST_CPU_TRIALS = 4
 
 
@@ -56,7 +57,10 @@ def plan_resources(settings: Cluster, nodes: Nodes) -> Resources:
 def count_parallel_trials(settings: Cluster, trials: int, nodes: Nodes) -> int:
     one = replace(plan_resources(settings, nodes), workers=settings.workers or 1, cpus=1)
     fitting = one.places(nodes) // one.workers
-    return min(trials, settings.parallel_trials or max(1, fitting if one.gpus else min(fitting, _MOST_CPU_TRIALS)))
+    if not one.gpus:
+        by_memory = sum(int(node.get("memory", 0)) // _BYTES_PER_CPU_WORKER for node in nodes if node.get("CPU"))
+        fitting = min(fitting, by_memory // one.workers, _MOST_CPU_TRIALS)
+    return min(trials, settings.parallel_trials or max(1, fitting))
 
 
 def plan_decoding(pool: Resources, decoders: int | None, nodes: Nodes) -> tuple[Resources, int]:

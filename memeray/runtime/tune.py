@@ -8,14 +8,17 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 from ray import tune
+from ray.exceptions import OutOfMemoryError
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from memeray.errors import Failure, UserError
 from memeray.progress import say
 from memeray.runtime.crew import Crew, Work
 from memeray.runtime.planning import Resources
@@ -66,7 +69,8 @@ class _Source(Searcher):
         return {"order": self.order_for(trial)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        del self.running[trial_id]
+        if not error:
+            del self.running[trial_id]
 
     def get_state(self) -> dict[str, Any]:
         return {}
@@ -84,26 +88,38 @@ class _Judge(FIFOScheduler):
         goes_on = self.source.schedule.observe(self.source.running[trial.trial_id], *result["outcome"])
         return self.CONTINUE if goes_on else self.STOP
 
-    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        # Tune also calls this before a retry.
-        if not trial.should_recover():
-            cause = (trial.get_error() or "Its workers were lost.").strip().splitlines()[-1]
-            self.source.schedule.crash(self.source.running[trial.trial_id], cause)
-
 
 class _Watch(tune.Callback):
-    """Tune would wait in silence for nodes that are taken or gone."""
+    def __init__(self, source: _Source, resources: Resources) -> None:
+        self.source, self.resources, self.last_sign = source, resources, time.monotonic()
 
-    def __init__(self, resources: Resources) -> None:
-        self.resources, self.last_sign = resources, time.monotonic()
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        """Called once the retries are spent."""
+        cause = Path(trial.error_file).read_text().strip().splitlines()[-1]
+        self.source.schedule.crash(self.source.running.pop(trial.trial_id), cause)
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        """Tune would wait in silence for nodes that are taken or gone."""
         if any(trial.status == "RUNNING" for trial in trials):
             self.last_sign = time.monotonic()
         elif time.monotonic() - self.last_sign > _SECONDS_BEFORE_A_NOTICE:
             require_possible(self.resources)
             say(waiting_for(self.resources))
             self.last_sign = time.monotonic()
+
+
+@contextmanager
+def _unwrapped() -> Iterator[None]:
+    """Tune raises its own errors in place of the schedule's, and stops altogether when Ray's memory monitor strikes."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, UserError | Failure | OutOfMemoryError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, OutOfMemoryError):
+            raise Failure("A node ran out of memory. Lower cluster.parallel_trials or cluster.micro_batch.") from None
+        raise cause or error from None
 
 
 def run_trials(
@@ -113,14 +129,14 @@ def run_trials(
     os.environ.update(_ENVIRONMENT | {"TUNE_MAX_PENDING_TRIALS_PG": str(parallel)})
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     source = _Source(schedule, order_for, parallel)
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()), _unwrapped():
         # `Tuner` would pickle the searcher, and with it the tracker's connection.
         tune.run(
             tune.with_parameters(_Epochs, work=work, resources=resources),
             resources_per_trial=tune.PlacementGroupFactory(resources.bundles),
             search_alg=source,
             scheduler=_Judge(source),
-            callbacks=[_Watch(resources)],
+            callbacks=[_Watch(source, resources)],
             num_samples=-1,
             reuse_actors=True,
             max_failures=_RETRIES,

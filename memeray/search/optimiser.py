@@ -1,8 +1,10 @@
 """Optuna's part. Each question gets a study made afresh from the trials, so a resumed sweep has nothing to restore."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,8 +48,15 @@ def should_stop(trial: Trial, others: Sequence[Trial]) -> bool:
 
 
 def importances(space: Space, searched: Sequence[Trial]) -> dict[str, float]:
-    """fANOVA's share of the variance in validation AUROC. Empty where there is too little to apportion."""
-    scored = [_scored(space, trial, trial.val_auroc) for trial in searched if trial.has_result]
+    """fANOVA's, for validation AUROC, adding up to 1. Empty where there is too little to apportion."""
+    # Optuna's fANOVA would weigh a log range as if it had been searched evenly.
+    logs = {key: own for key, own in space.items() if isinstance(own, Range) and own.log}
+    even = space | {key: Range(math.log(own.low), math.log(own.high)) for key, own in logs.items()}
+    scored = [
+        _scored(even, replace(trial, values=trial.values | {key: math.log(trial.values[key]) for key in logs}), 0)
+        for trial in searched
+        if trial.has_result
+    ]
     if len(space) < 2 or len(scored) < _FEWEST_FOR_IMPORTANCE or len({trial.value for trial in scored}) < 2:
         return {}
     with warnings.catch_warnings(action="ignore"):

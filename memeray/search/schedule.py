@@ -23,6 +23,13 @@ class Schedule:
     on_change: Callable[[Trial], None]
     """Called once the ledger has the change."""
 
+    def __post_init__(self) -> None:
+        self._courses: dict[str, Course] = {}
+        for trial in self.trials:
+            # Left by a sweep of fewer trials than the grid has points.
+            if self.is_grid and trial.state == "stopped":
+                trial.state = "waiting"
+
     @property
     def trials(self) -> list[Trial]:
         return self.ledger.trials[: self.size + 1]
@@ -35,7 +42,8 @@ class Schedule:
     @property
     def winner(self) -> Trial | None:
         """So far. A tie goes to the earlier trial, and so to the control."""
-        return _best(trial for trial in self.trials if trial.state == "finished")
+        finished = (trial for trial in self.trials if trial.state == "finished")
+        return max(finished, key=lambda trial: trial.val_auroc, default=None)
 
     def arms(self) -> dict[str, Values]:
         """What is rerun. Arms of the same course share their reruns."""
@@ -44,7 +52,7 @@ class Schedule:
             return arms
         if self.winner:
             arms["winner"] = self.winner.values
-        if best := _best(trial for trial in self.trials if trial.has_result and trial.course.coverage):
+        if (best := max(self.trials, key=lambda trial: trial.distilled_auroc)).distilled_auroc:
             # Against the control alone, a better learning rate would pass for a gain from distillation.
             arms |= {"undistilled": best.values | NO_DISTILLATION, "distilled": best.values}
         return arms
@@ -53,7 +61,8 @@ class Schedule:
         found = []
         for seed in self.fresh_seeds:
             own = values | {"student.seed": seed}
-            course = self.course_of(own)
+            # Tune asks many times a second while a worker is free.
+            course = self._courses[repr(own)] = self._courses.get(repr(own)) or self.course_of(own)
             if not (rerun := next((old for old in self.ledger.reruns if old.course.key == course.key), None)):
                 self.ledger.reruns.append(rerun := Trial(f"{arm}, seed {seed}", own, course))
             found.append(rerun)
@@ -130,7 +139,3 @@ class Schedule:
 def _follow(trial: Trial, twin: Trial) -> None:
     trial.same_as, trial.state, trial.history, trial.error = twin.name, twin.state, twin.history, twin.error
     trial.ended_at = time.time() if twin.has_ended else None
-
-
-def _best(trials: Iterator[Trial]) -> Trial | None:
-    return max(trials, key=lambda trial: trial.val_auroc, default=None)

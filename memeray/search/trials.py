@@ -57,6 +57,12 @@ class Trial:
         """Of its best epoch, which is the one that a student keeps."""
         return max(epoch["val_auroc"] for epoch in self.history)
 
+    @property
+    def distilled_auroc(self) -> float:
+        """The best of the epochs in which distillation acted, or 0 if there were none."""
+        acted = self.history[bool(self.course.first_epoch) :] if self.course.coverage and self.has_result else []
+        return max((epoch["val_auroc"] for epoch in acted), default=0)
+
 
 @dataclass
 class Ledger:

@@ -34,7 +34,7 @@ def compare(labels: np.ndarray, reruns: list[Trial], baselines: list[Trial]) -> 
     return gain_over_seeds(labels, pairs) if len(pairs) > 1 else None
 
 
-def verdict(labels: np.ndarray, reruns: dict[str, list[Trial]]) -> dict[str, Any]:
+def verdict(labels: np.ndarray, trials: list[Trial], reruns: dict[str, list[Trial]]) -> dict[str, Any]:
     """From each of the schedule's arms, seed by seed."""
     courses = {arm: own[0].course.key for arm, own in reruns.items()}
     gains, sentences = {}, []
@@ -42,8 +42,10 @@ def verdict(labels: np.ndarray, reruns: dict[str, list[Trial]]) -> dict[str, Any
         gains["distillation"] = compare(labels, reruns["distilled"], reruns["undistilled"])
         outcomes = ("Distillation helped", "Distillation did harm", "Distillation made no clear difference")
         sentences.append(_in_words(gains["distillation"], outcomes, "without it", len(labels)))
+        if early := sum(own.has_result and own.distilled_auroc < own.val_auroc for own in reruns["distilled"]):
+            sentences.append(f"In {early} of those reruns, the best epoch came before distillation began.")
     else:
-        sentences.append("Distillation was not measured: in no trial with a result did the gate let it act.")
+        sentences.append("Distillation was not measured, as it acted in no trial that has a result.")
     pair = courses["winner"], courses["control"]
     if pair[0] == pair[1]:
         sentences.append("No trial beat the control on the validation rows, so the control is the winner.")
@@ -55,6 +57,8 @@ def verdict(labels: np.ndarray, reruns: dict[str, list[Trial]]) -> dict[str, Any
             "The winner is no clear gain",
         )
         sentences.append(_in_words(gains["winner"], outcomes, "for the control", len(labels)))
+    if lost := sum(not trial.has_result for trial in trials[1:]):
+        sentences.append(f"{lost} of the {len(trials) - 1} trials failed.")
     return {"answer": " ".join(sentences), "gains": gains}
 
 

@@ -82,7 +82,9 @@ class Pipeline:
             other.tracker = self.tracker
         return other
 
-    def make(self, spec: Spec, build: Callable[[Job], dict[str, Any]], upstream: Sequence[Artifact] = ()) -> Artifact:
+    def make(
+        self, spec: Spec, build: Callable[[Job], dict[str, Any]], upstream: Sequence[Artifact] = (), run_key: str = ""
+    ) -> Artifact:
         """The artifact for `spec`: the stored one, or what `build` writes and returns."""
         is_news = spec.key not in self.announced
         self.announced.add(spec.key)
@@ -92,7 +94,7 @@ class Pipeline:
             return found
         self._check_sharing()
         started = time.monotonic()
-        with self.tracker.run(spec, upstream) as run, show_progress(spec.stage) as show:
+        with self.tracker.run(spec, upstream, run_key) as run, show_progress(spec.stage) as show:
 
             def report(update: Update) -> None:
                 show(update)

@@ -38,13 +38,16 @@ def sweep(pipeline: Pipeline, space: Space, size: int) -> Artifact:
         | {f"space.{key}": asdict(own) if isinstance(own, Range) else own for key, own in space.items()},
         {"control": workshop.plan(NO_DISTILLATION).spec.key} | {key: key for key in upstream},
     )
-    shown = {"trials": size, "command": _command(pipeline, {})}
-    spec = Spec("sweep", 1, search.settings | settings.pick("sweep") | shown, {"search": search.key})
+    extent = {"trials": str(size), "seeds": str(settings.sweep.seeds), "command": _command(pipeline, {})}
+    spec, store = Spec("sweep", 1, search.settings, {"search": search.key} | extent), pipeline.store
+    if (stored := store.find(spec)) and any(trial["state"] == "crashed" for trial in stored.result["trials"]):
+        say("sweep: trying the crashed trials again")
+        store.withdraw(spec)
 
     def build(job: Job) -> dict[str, Any]:
-        return _Sweep(pipeline, workshop, job, space, size, Ledger.open(pipeline.store.ledger(search))).run()
+        return _Sweep(pipeline, workshop, job, space, size, search).run()
 
-    return pipeline.make(spec, build, list(upstream.values()))
+    return pipeline.make(spec, build, list(upstream.values()), run_key=search.key)
 
 
 def held_out_rows(pipeline: Pipeline) -> pd.DataFrame:
@@ -73,11 +76,10 @@ def _command(pipeline: Pipeline, values: Values) -> str:
 
 
 class _Sweep:
-    def __init__(
-        self, pipeline: Pipeline, workshop: Workshop, job: Job, space: Space, size: int, ledger: Ledger
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, workshop: Workshop, job: Job, space: Space, size: int, search: Spec) -> None:
         self.pipeline, self.workshop, self.job, settings = pipeline, workshop, job, pipeline.settings
         seeds = [(settings.student_seed + number) % 2**32 for number in range(1, settings.sweep.seeds + 1)]
+        ledger, self.checkpoints = Ledger.open(pipeline.store.ledger(search)), pipeline.store.checkpoint(search).parent
         self.schedule = Schedule(space, size, settings.seed, seeds, ledger, workshop.course, self._on_change)
         self.children = Children(pipeline.tracker, job.run)
         self.discarded: set[str] = set()
@@ -103,11 +105,17 @@ class _Sweep:
                 raise Failure(f"The sweep cannot do without {trial.name}, which crashed: {trial.error}")
         if not (winner := schedule.winner):
             raise UserError(f"No trial finished. The control failed with: {schedule.trials[0].error}")
+        if not any(trial.has_result for trial in schedule.trials[1:]):
+            first = schedule.trials[1]
+            raise (Failure if first.state == "crashed" else UserError)(
+                f"Every trial failed, the first with: {first.error}"
+            )
         self._hand_over(winner)
+        self.checkpoints.delete()
         return self._report(winner, reruns)
 
     def _checkpoint(self, key: str) -> Location:
-        return self.job.checkpoint.parent / f"{key}.safetensors"
+        return self.checkpoints / f"{key}.safetensors"
 
     def _order(self, trial: Trial) -> Order:
         course, is_rerun = trial.course, "student.seed" in trial.values
@@ -142,7 +150,7 @@ class _Sweep:
         settings, schedule = self.pipeline.settings, self.schedule
         labels, plan = self.workshop.held_out["label"].to_numpy(), next(iter(self.workshop.plans.values()))
         is_training = (plan.rows["role"] == TRAIN).to_numpy()
-        result = verdict(labels, reruns) | {
+        result = verdict(labels, schedule.trials, reruns) | {
             "command": _command(self.pipeline, winner.values),
             "winner": winner.name,
             "trials": list(map(trial_entry, schedule.trials)),

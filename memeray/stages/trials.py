@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from memeray.models.student import Student
 
 # These decide what the stages before the student make.
-_INPUT_KEYS = ("student.architecture", "student.backbone", "student.top_blocks", "student.short_side")
+_INPUT_KEYS = ("student.backbone", "student.top_blocks", "student.short_side")
 _MOST_VARIANTS = 16
 
 

@@ -80,9 +80,13 @@ class Store:
         folder = self._home(spec) / manifest["folder"]
         if damaged := _damage(folder, manifest.get("sizes", {})):
             say(f"{spec.stage}: {damaged} is missing or cut short, so the stage runs again")
-            location.delete()
+            self.withdraw(spec)
             return None
         return Artifact(spec, folder, manifest["result"], manifest["run_id"])
+
+    def withdraw(self, spec: Spec) -> None:
+        """Its files stay until another attempt is published."""
+        (self._home(spec) / MANIFEST).delete()
 
     def draft(self, spec: Spec) -> Location:
         """A folder that no other writer knows."""

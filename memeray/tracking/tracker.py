@@ -146,9 +146,10 @@ class Tracker:
         return run
 
     @contextmanager
-    def run(self, spec: Spec, upstream: Sequence[Artifact] = ()) -> Iterator[Run]:
+    def run(self, spec: Spec, upstream: Sequence[Artifact] = (), key: str = "") -> Iterator[Run]:
+        """It carries on any unfinished run of the same `key`, which is the spec's unless given."""
         links = {f"memeray.upstream_run.{own.spec.stage}": (own.key, own.run_id) for own in upstream}
-        run = self.start(spec.key, spec.stage, spec.settings | spec.names, links)
+        run = self.start(key or spec.key, spec.stage, spec.settings | spec.names, links)
         run.tags.update(flatten({"memeray": {"stage": spec.stage, "version": __version__, "input": spec.inputs}}))
         status = "FAILED"
         try:

@@ -43,7 +43,7 @@ def files():
     reruns = {"control": control, "winner": best, "undistilled": control, "distilled": best}
     result = {"command": f"memeray student '{MARKUP}'", "winner": "trial 6", "trials": list(map(trial_entry, trials))}
     findings = Findings(load_settings("demo"), MARKUP, SPACE, trials, reruns, LABELS, (LABELS, LOGITS))
-    return sweep_files(findings, verdict(LABELS, reruns) | result)
+    return sweep_files(findings, verdict(LABELS, trials, reruns) | result)
 
 
 def test_the_page_opens_with_the_answer_and_the_command(open_page, files):

@@ -36,8 +36,9 @@ def test_workers_are_found_and_fit_the_nodes(settings, nodes, expected):
 @pytest.mark.parametrize(
     ("settings", "nodes", "parallel"),
     [
-        ({}, [{"CPU": 2}], 2),
-        ({}, [{"CPU": 64}], 4),
+        ({}, [{"CPU": 2, "memory": 64e9}], 2),
+        ({}, [{"CPU": 8, "memory": 10e9}], 2),
+        ({}, [{"CPU": 64, "memory": 64e9}], 4),
         ({"workers": 2}, [{"CPU": 2}], 1),
         ({"gpus_per_worker": 0.3}, [{"CPU": 32, "GPU": 2}], 6),
         ({"workers": 2}, [{"CPU": 32, "GPU": 8}], 4),

@@ -36,18 +36,18 @@ def test_seeds_that_differ_by_luck_are_seldom_called_a_gain():
 @pytest.mark.parametrize(("skill", "words"), [(2, "helped"), (0, "did harm"), (1, "made no clear difference")])
 def test_the_answer_follows_the_interval(skill, words):
     control, best = reruns("control", 1), reruns("best", skill)
-    found = verdict(LABELS, {"control": control, "undistilled": control, "distilled": best, "winner": best})
+    found = verdict(LABELS, [], {"control": control, "undistilled": control, "distilled": best, "winner": best})
     assert found["answer"].startswith(f"Distillation {words}: ") and list(found["gains"]) == ["distillation"]
 
 
 def test_a_gain_from_other_settings_is_not_credited_to_distillation():
     best = reruns("best", 2)
     arms = {"control": reruns("control", 1), "undistilled": reruns("alone", 2), "distilled": best, "winner": best}
-    answer = verdict(LABELS, arms)["answer"]
+    answer = verdict(LABELS, [], arms)["answer"]
     assert answer.startswith("Distillation made no clear difference") and "The winner beat the control" in answer
 
 
 def test_one_seed_gives_no_verdict():
     control, best = reruns("control", 1, seeds=1), reruns("best", 2, seeds=1)
-    found = verdict(LABELS, {"control": control, "undistilled": control, "distilled": best, "winner": best})
+    found = verdict(LABELS, [], {"control": control, "undistilled": control, "distilled": best, "winner": best})
     assert found["gains"] == {"distillation": None} and "Too many reruns failed" in found["answer"]

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -63,7 +64,8 @@ def swept(folder, workshop):
     ) as first:
         next(line for line in first.stderr if "trial 2 failed" in line)
         for process in [first, *first.children(recursive=True)]:
-            process.kill()
+            with suppress(psutil.Error):
+                process.kill()
     ledger = Location(str(next(folder.glob("store/search/*/ledger.json")))).read_json()
     return printed(memeray(*arguments, cwd=folder)), ledger
 
@@ -107,7 +109,7 @@ def test_the_printed_command_trains_the_winning_trial_again(swept, folder, tmp_p
     store = shutil.copytree(folder / "store", tmp_path / "store", ignore=shutil.ignore_patterns("student", "s[ew]e*"))
     again = printed(memeray(*arguments, "--store", store, "--json", cwd=tmp_path))
     (winner,) = (trial for trial in output["trials"] if trial["name"] == output["winner"])
-    assert program == "memeray" and output["winner"] != "control" and again["model"].startswith(str(store))
+    assert program == "memeray" and winner["gate_coverage"] == 1 and again["model"].startswith(str(store))
     assert again["metrics"]["val"]["auroc"] == pytest.approx(winner["val_auroc"], abs=1e-3)
     heads = [safetensors.torch.load_file(f"{own['model']}/head.safetensors") for own in (again, output)]
     torch.testing.assert_close(*heads, atol=1e-3, rtol=0)
