@@ -86,7 +86,7 @@ class Stack:
         if not self.state["isolated"]:
             return list(map(str, command))
         holder = self.state["processes"][f"{node}-namespace"][0]
-        return ["nsenter", f"--target={holder}", "--net", "--mount", f"--wd={CHECKOUT}", *map(str, command)]
+        return ["nsenter", f"--target={holder}", "--net", "--mount", f"--wdns={CHECKOUT}", *map(str, command)]
 
     def process(self, part: str) -> psutil.Process | None:
         """Its start time is checked too, since a process id may have passed to another program."""

@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -106,6 +107,14 @@ def free_port():
 def memeray(*arguments, **options):
     command = [sys.executable, "-m", "memeray", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def with_deadline(process, seconds=400):
+    """Or a test that reads a hung process's output would wait for ever."""
+    timer = threading.Timer(seconds, lambda: process.poll() is None and process.kill())
+    timer.daemon = True
+    timer.start()
+    return process
 
 
 def printed(process):

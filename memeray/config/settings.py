@@ -101,8 +101,8 @@ class Student(Optimisation):
     """Train biases, LayerNorms and the head, or every weight."""
     top_blocks: int | None = Field(default=None, ge=0)
     """Dual encoder: tune only this many blocks of each tower, and compute the rest once. Unset, all of them."""
-    short_side: int = Field(default=256, ge=1, le=1024)
-    """ViLT: the picture's shorter side, in pixels."""
+    short_side: int | None = Field(default=None, ge=32, le=1024)
+    """The picture's shorter side, in pixels. Unset, 256 for ViLT, and a dual encoder's own size."""
     patience: int = Field(default=3, ge=1)
     """Epochs without a better validation AUROC before training stops, once distillation has had its full weight."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)

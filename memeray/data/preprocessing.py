@@ -21,6 +21,8 @@ Example = dict[str, np.ndarray]
 
 Preprocessor = Callable[[Meme], Example]
 
+VILT_SHORT_SIDE = 256
+
 _VILT_TOKENS = 40
 # Far past any model's token limit, and keeps a megabyte of text from costing seconds.
 _MAX_CHARACTERS = 10_000
@@ -60,9 +62,9 @@ def vilt_size(width: int, height: int, short_side: int, patch: int) -> tuple[int
 class ViltPreprocessor:
     """Gives `tokens` [length], `maskable` [length] and `pixels` [height, width, 3] in 8 bits."""
 
-    def __init__(self, folder: Path, short_side: int) -> None:
+    def __init__(self, folder: Path, short_side: int | None) -> None:
         config = read_config(folder, "config.json")
-        self.short_side = short_side
+        self.short_side = short_side or VILT_SHORT_SIDE
         self.patch = config["patch_size"]
         self.tokenizer = load_tokenizer(folder, min(_VILT_TOKENS, config["max_position_embeddings"]))
         added = self.tokenizer.get_added_tokens_decoder()
@@ -91,10 +93,10 @@ _CLIP_CLEANERS: dict[str, Callable[[str], str]] = {
 class ClipPreprocessor:
     """Gives `tokens` [context] and `pixels` [side, side, 3] in 8 bits, as open_clip's own transforms would."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, side: int | None = None) -> None:
         config = read_config(folder, "open_clip_config.json")
         text, picture = config["model_cfg"]["text_cfg"], config.get("preprocess_cfg", {})
-        self.side = config["model_cfg"]["vision_cfg"].get("image_size", 224)
+        self.side = side or config["model_cfg"]["vision_cfg"].get("image_size", 224)
         self.resize_mode = picture.get("resize_mode", "shortest")
         self.resampling = Image.Resampling[picture.get("interpolation", "bicubic").upper()]
         has_own_tokenizer = bool(text.get("hf_tokenizer_name"))

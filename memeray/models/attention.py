@@ -34,6 +34,20 @@ def attend_padded(qkv: Tensor, packing: Packing) -> Tensor:
     return context.transpose(1, 2).flatten(0, 1).index_select(0, packing.padded_places)
 
 
+def attend_from_one(
+    query: Tensor, states: Tensor, kv_weight: Tensor, kv_bias: Tensor, mask: Tensor | float = 0.0
+) -> Tensor:
+    """One query [batch, heads, head width] over states [batch, length, width]. `mask` is added to the scores.
+
+    The query is carried into the states' space, so that no token needs its key or its value. The keys' bias cancels.
+    """
+    heads, head_width = query.shape[1:]
+    to_keys, to_values = kv_weight.unflatten(0, (2, heads, head_width))
+    scores = torch.einsum("bhd,hdw->bhw", query * head_width**-0.5, to_keys) @ states.mT
+    mixed = (scores + mask).softmax(-1) @ states
+    return torch.einsum("bhw,hdw->bhd", mixed, to_values).flatten(1) + kv_bias.chunk(2)[1]
+
+
 def _by_run(tokens: Tensor, packing: Packing) -> list[Tensor]:
     """Views of [tokens, ..., heads, head width] as [..., sequences, heads, length, head width], one for each run."""
     parts = tokens.split(packing.run_tokens)

@@ -7,11 +7,11 @@ from typing import Any
 
 import open_clip
 import torch
-from timm.layers import Attention
+from timm.layers import Attention, AttentionPoolLatent
 from torch import Tensor, nn
 
 from memeray.data.preprocessing import Example, read_config
-from memeray.models.attention import Packing, attend
+from memeray.models.attention import Packing, attend, attend_from_one
 from memeray.models.backbone import Backbone, stack, to_array
 from memeray.models.heads import side_by_side
 from memeray.models.hub import OPEN_CLIP
@@ -19,24 +19,26 @@ from memeray.models.linear import linear
 from memeray.models.towers import image_tower, text_tower
 
 
-def _load_clip(folder: Path) -> Any:
+def _load_clip(folder: Path, side: int | None = None) -> Any:
     # The folder's own configuration names the activation: OpenAI's weights give wrong embeddings without QuickGELU.
-    return open_clip.create_model(f"local-dir:{folder}", require_pretrained=True).eval()
+    return open_clip.create_model(f"local-dir:{folder}", require_pretrained=True, force_image_size=side).eval()
 
 
 class DualEncoder(Backbone):
     """With `top_blocks`, `precompute` runs all but that many blocks of each tower; with 0, it gives embeddings."""
 
-    def __init__(self, folder: Path, top_blocks: int | None) -> None:
+    def __init__(self, folder: Path, top_blocks: int | None, side: int | None = None) -> None:
         super().__init__(folder)
-        self.clip = _load_clip(folder)
-        self.top_blocks = top_blocks
+        self.clip = _load_clip(folder, side)
+        self.top_blocks, self.side = top_blocks, side
         self.width = 2 * read_config(folder, OPEN_CLIP.config)["model_cfg"]["embed_dim"]
         for module in self.clip.modules():
             if type(module) is nn.Linear:
                 module.forward = partial(_forward_linear, module)  # type: ignore[method-assign]
             elif type(module) is Attention and type(module.q_norm) is nn.Identity and module.gate is None:
                 module.forward = partial(_forward_attention, module)  # type: ignore[method-assign]
+            elif type(module) is AttentionPoolLatent and _is_plain(module):
+                module.forward = partial(_forward_pooling, module)  # type: ignore[method-assign]
 
     def precompute(self, examples: list[Example]) -> list[Example]:
         if self.top_blocks is None:
@@ -62,6 +64,9 @@ class DualEncoder(Backbone):
         return side_by_side(image, text)
 
     def is_tunable(self, parameter_name: str) -> bool:
+        if self.side and parameter_name in ("clip.visual.positional_embedding", "clip.visual.trunk.pos_embed"):
+            # They are resampled at every load, since open_clip's layout has no room for another size.
+            return False
         if self.top_blocks is None:
             return parameter_name not in ("clip.logit_scale", "clip.logit_bias")
         if self.top_blocks == 0:
@@ -92,3 +97,15 @@ def _forward_attention(layer: Attention, states: Tensor, attn_mask: None = None,
     qkv = layer.qkv(states).view(pictures * patches, 3, layer.num_heads, layer.head_dim)
     context = attend(qkv, Packing([patches] * pictures, states.device))
     return layer.proj(layer.norm(context.view(pictures, patches, -1)))
+
+
+def _is_plain(pooling: AttentionPoolLatent) -> bool:
+    has_extras = pooling.pos_embed is not None or type(pooling.q_norm) is not nn.Identity
+    return pooling.latent_len == 1 and pooling.mlp is not None and pooling.kv.bias is not None and not has_extras
+
+
+def _forward_pooling(layer: Any, states: Tensor, attn_mask: None = None) -> Tensor:
+    """SigLIP's pooling, in which one learnt query reads the patches."""
+    query = layer.q(layer.latent[0]).unflatten(1, (layer.num_heads, -1)).expand(len(states), -1, -1)
+    pooled = layer.proj(attend_from_one(query, states, layer.kv.weight, layer.kv.bias))
+    return pooled + layer.mlp(layer.norm(pooled))

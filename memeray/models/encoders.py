@@ -27,9 +27,8 @@ class Encoder:
 
     def preprocessor(self, folder: Path) -> Preprocessor:
         if self.architecture == "vilt":
-            assert self.short_side is not None
             return ViltPreprocessor(folder, self.short_side)
-        return TextPreprocessor(folder) if self.architecture == "text" else ClipPreprocessor(folder)
+        return TextPreprocessor(folder) if self.architecture == "text" else ClipPreprocessor(folder, self.short_side)
 
     def load(self, folder: Path) -> "Backbone":
         if self.architecture == "vilt":
@@ -42,4 +41,4 @@ class Encoder:
             return TextEncoder(folder)
         from memeray.models.dual_encoder import DualEncoder
 
-        return DualEncoder(folder, self.top_blocks)
+        return DualEncoder(folder, self.top_blocks, self.short_side)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from open_clip.transformer import Transformer, VisionTransformer, text_global_pool
+from open_clip.transformer import ResidualAttentionBlock, Transformer, VisionTransformer, text_global_pool
 from timm.models import vision_transformer as timm
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from memeray.errors import UserError
+from memeray.models.attention import attend_from_one
 
 _UNSUPPORTED = "This open_clip model cannot be cut between blocks. Set student.top_blocks to 0, or to null for all."
 
@@ -18,7 +21,7 @@ class Tower:
     embed: Callable[[Tensor], Tensor]
     blocks: list[nn.Module]
     pool: Callable[[Tensor, Tensor], Tensor]
-    """From the last block's states and the text's tokens."""
+    """From the states that enter the last block, and the text's tokens."""
     pooling_parts: list[nn.Module | Tensor | None]
     block_options: dict[str, Any] = field(default_factory=dict)
 
@@ -26,7 +29,7 @@ class Tower:
         return self._run(self.embed(inputs), self.blocks[:-top_blocks])
 
     def above(self, states: Tensor, tokens: Tensor, top_blocks: int) -> Tensor:
-        return self.pool(self._run(states.float(), self.blocks[-top_blocks:]), tokens)
+        return self.pool(self._run(states.float(), self.blocks[-top_blocks:-1]), tokens)
 
     def parameters_above(self, top_blocks: int) -> list[Tensor]:
         parts = [part for part in (*self.blocks[-top_blocks:], *self.pooling_parts) if part is not None]
@@ -44,7 +47,7 @@ def image_tower(clip: Any) -> Tower:
         return Tower(
             embed=visual._embeds,
             blocks=list(visual.transformer.resblocks),
-            pool=lambda states, _: _project(visual._pool(states)[0], visual.proj),
+            pool=lambda states, _: _project(visual._pool(visual.transformer.resblocks[-1](states))[0], visual.proj),
             pooling_parts=[visual.attn_pool, visual.ln_post, visual.proj],
         )
     trunk: Any = getattr(visual, "trunk", None)
@@ -53,7 +56,7 @@ def image_tower(clip: Any) -> Tower:
     return Tower(
         embed=lambda pixels: trunk.norm_pre(trunk._pos_embed(trunk.patch_embed(pixels))),
         blocks=list(trunk.blocks),
-        pool=lambda states, _: visual.head(trunk.forward_head(trunk.norm(states))),
+        pool=lambda states, _: visual.head(trunk.forward_head(trunk.norm(trunk.blocks[-1](states)))),
         pooling_parts=[trunk.norm, trunk.attn_pool, trunk.fc_norm, trunk.head, visual.head],
     )
 
@@ -65,15 +68,34 @@ def text_tower(clip: Any) -> Tower:
     if not (is_plain and isinstance(getattr(text, "transformer", None), Transformer)):
         raise UserError(_UNSUPPORTED)
     pool_type, eos_id = getattr(text, f"{prefix}pool_type"), getattr(text, f"{prefix}eos_id", None)
+    pick = partial(text_global_pool, pool_type=pool_type, eos_token_id=eos_id)
+    last = text.transformer.resblocks[-1]
+
+    def pool(states: Tensor, tokens: Tensor) -> Tensor:
+        if type(last) is ResidualAttentionBlock and pool_type in ("first", "last", "argmax", "eos"):
+            pooled = text.ln_final(_block_at_one_token(last, states, partial(pick, text=tokens), text.attn_mask))
+        else:
+            pooled = pick(text.ln_final(last(states, attn_mask=text.attn_mask)), tokens)
+        return _project(pooled, text.text_projection)
+
     return Tower(
         embed=lambda tokens: text.token_embedding(tokens) + text.positional_embedding,
         blocks=list(text.transformer.resblocks),
-        pool=lambda states, tokens: _project(
-            text_global_pool(text.ln_final(states), tokens, pool_type, eos_id), text.text_projection
-        ),
+        pool=pool,
         pooling_parts=[text.ln_final, text.text_projection],
         block_options={"attn_mask": text.attn_mask},
     )
+
+
+def _block_at_one_token(block: Any, states: Tensor, pick: Callable[[Tensor], Tensor], mask: Tensor | None) -> Tensor:
+    """`pick(block(states))`, without the work on the tokens that `pick` drops."""
+    normed, layer, width = block.ln_1(states), block.attn, states.shape[-1]
+    weight, bias = layer.in_proj_weight, layer.in_proj_bias
+    query = F.linear(pick(normed), weight[:width], bias[:width]).unflatten(1, (layer.num_heads, -1))
+    own_mask = 0.0 if mask is None else pick(mask.expand(len(states), -1, -1))[:, None]
+    context = attend_from_one(query, normed, weight[width:], bias[width:], own_mask)
+    picked = pick(states) + block.ls_1(layer.out_proj(context))
+    return picked + block.ls_2(block.mlp(block.ln_2(picked)))
 
 
 def _project(pooled: Tensor, projection: nn.Module | Tensor | None) -> Tensor:

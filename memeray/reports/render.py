@@ -12,8 +12,14 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
+
+
+def _figure(value: float | None, digits: int = 3) -> str:
+    return "" if value is None else f"{value:.{digits}f}"
+
+
 _TEMPLATES.filters |= {
-    "figure": lambda value, digits=3: "" if value is None else f"{value:.{digits}f}",
+    "figure": _figure,
     "percent": lambda value: "" if value is None else "<1%" if 0 < value < 0.01 else f"{value:.0%}",
     "count": lambda value: f"{value:,}",
     # Markdown has no escape inside a code span, but a span cannot end without a backtick or a blank line.

@@ -10,9 +10,9 @@ def _reports() -> tuple[Any, dict[str, Any]]:
     """Autoscaler v2's, and v1's."""
     import ray
     from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 
-    gcs = ray._private.worker.global_worker.gcs_client
+    gcs = ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
     first = json.loads(gcs.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
     return GetClusterStatusReply.FromString(gcs.get_cluster_status()), first.get("autoscaler_report") or {}
 

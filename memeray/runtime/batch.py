@@ -7,6 +7,7 @@ import json
 import pickle
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +82,7 @@ def map_shards(work: Work, shards: Sequence[str], settings: Cluster, take: Take)
     """Each shard is taken once, as it finishes."""
     connect()
     import ray.data
+    from ray.data.exceptions import ExecutionTimeoutError
     from ray.exceptions import ObjectLostError, RayActorError
 
     left = dict.fromkeys(shards)
@@ -97,10 +99,12 @@ def map_shards(work: Work, shards: Sequence[str], settings: Cluster, take: Take)
                 del left[row["item"]]
 
     if work.has_model:
-        with_recovery(run, settings, (RayActorError, ObjectLostError), most_workers=len(shards))
-    else:
+        with_recovery(run, settings, (RayActorError, ObjectLostError, ExecutionTimeoutError), most_workers=len(shards))
+    while left:
         await_room(lambda nodes: Resources(1, 1, 0))
-        run(None)
+        # Ray Data gives up where other jobs have held every CPU for a long time.
+        with suppress(ExecutionTimeoutError):
+            run(None)
 
 
 def _on_pool(dataset: Any, work: Work, pool: Resources, settings: Cluster) -> Any:

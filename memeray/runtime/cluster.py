@@ -21,6 +21,8 @@ def connect() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Ray's C++ core prints to the terminal, with a false alarm for every actor pool that Ray Data starts.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    # A killed job's claim on the CPUs would hold up the next one's Ray Data for three minutes.
+    os.environ.setdefault("RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S", "20")
     address = os.environ.get("RAY_ADDRESS")
     if not address:
         # Despite its name this also works on Linux, and keeps every port on 127.0.0.1.

@@ -45,9 +45,9 @@ class Crew:
         if self.helpers:
             # Bound here, since torch would listen on every interface.
             listener = socket.create_server((ray.util.get_node_ip_address(), 0))
-            address = listener.getsockname()
-            joined = [own.join.remote(rank, *address) for rank, own in enumerate(self.helpers, start=1)]
-            self.first.join(0, *address, listener.detach())
+            host, port = listener.getsockname()
+            joined = [own.join.remote(rank, host, port) for rank, own in enumerate(self.helpers, start=1)]
+            self.first.join(0, host, port, listener.detach())
             ray.get(joined)
 
     def __call__(self, *arguments: Any) -> dict[str, Any]:

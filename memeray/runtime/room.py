@@ -1,5 +1,6 @@
 """Finding workers a place: waiting for it aloud, refusing what can never fit, and starting again after a loss."""
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 _POLL_SECONDS = 3
 _FIRST_NOTICE_SECONDS = 8
 _NOTICE_SECONDS = 60
+_REFUSALS_IN_A_ROW = 5
 _FAILURES_IN_A_ROW = 3
 _HEALTHY_SECONDS = 900
 
@@ -36,10 +38,14 @@ def await_room(plan: Callable[[Nodes], Resources]) -> Resources:
     notice = time.monotonic() + _FIRST_NOTICE_SECONDS
     while True:
         require_possible(asked := plan(live_nodes()))
-        group = placement_group(asked.bundles)
+        group, refusals = placement_group(asked.bundles), 0
         try:
             while not group.wait(_POLL_SECONDS):
-                if autoscaler.has_given_up_on(group.id.hex()):
+                # After an error, Ray Data's actors live as long as a cycle of references to them.
+                gc.collect()
+                # The autoscaler also gives up on workers whose nodes are only busy.
+                is_refused = asked.places(live_nodes()) < asked.workers and autoscaler.has_given_up_on(group.id.hex())
+                if (refusals := refusals + 1 if is_refused else 0) >= _REFUSALS_IN_A_ROW:
                     raise _never(asked, "its autoscaler cannot add the nodes for that")
                 if time.monotonic() > notice:
                     say(waiting_for(asked))

@@ -96,6 +96,7 @@ def train_on_workers(training: Training, settings: Cluster, report: Report) -> d
     from ray.train.torch import TorchConfig, TorchTrainer
 
     configure_ray_data()
+    no_restarts: dict[str, Any] = {"controller_failure_limit": 0, "max_preemption_failures": 0}
 
     def run(resources: Resources) -> dict[str, Any]:
         # Ray's own run state stays out of the store, where a short outage would end the run.
@@ -111,10 +112,7 @@ def train_on_workers(training: Training, settings: Cluster, report: Report) -> d
                 scaling_config=train.ScalingConfig(
                     num_workers=resources.workers, use_gpu=resources.gpus > 0, resources_per_worker=resources.bundles[0]
                 ),
-                run_config=train.RunConfig(
-                    storage_path=scratch,
-                    failure_config=train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-                ),
+                run_config=train.RunConfig(storage_path=scratch, failure_config=train.FailureConfig(**no_restarts)),
             )
             return trainer.fit().return_value
 

@@ -88,4 +88,4 @@ class Ledger:
 
 def _resumed(entry: dict[str, Any]) -> Trial:
     again = {"state": "waiting", "error": None} if entry["state"] in ("running", "crashed") else {}
-    return Trial(**entry | again | {"course": Course(**entry["course"])})
+    return Trial(**dict(entry, **again, course=Course(**entry["course"])))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from memeray.data.preprocessing import read_config
+from memeray.data.preprocessing import VILT_SHORT_SIDE, read_config
 from memeray.errors import UserError
 from memeray.models.encoders import Encoder
 from memeray.models.hub import OPEN_CLIP, TRANSFORMERS, Pretrained, find_pretrained
@@ -35,7 +35,7 @@ def absolute_name(name: str) -> str:
 
 def student_reader(pipeline: Pipeline) -> Reader:
     student = pipeline.settings.student
-    short_side = student.short_side if student.architecture == "vilt" else None
+    short_side = student.short_side or (VILT_SHORT_SIDE if student.architecture == "vilt" else None)
     encoder = Encoder(student.architecture, short_side, student.top_blocks)
     return _find(pipeline, encoder, student.backbone, "student.backbone")
 

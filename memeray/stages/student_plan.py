@@ -8,6 +8,7 @@ import pandas as pd
 
 from memeray.config.settings import Settings
 from memeray.data.examples import Examples
+from memeray.progress import say
 from memeray.runtime.feed import RayFeed
 from memeray.runtime.process import in_background
 from memeray.runtime.room import has_room_for_two
@@ -116,6 +117,9 @@ def _adapt(pipeline: Pipeline) -> Artifact:
     if is_adapted or not settings.distill.weight or not has_room_for_two(settings.cluster):
         return dapt.dapt(pipeline)
     teaching = in_background(lambda: soft_labels(pipeline))
+    teaching.add_done_callback(
+        lambda ended: ended.exception() and say(f"The teacher failed, and DAPT goes on: {ended.exception()}")
+    )
     adapted = dapt.dapt(pipeline)
     teaching.result()
     return adapted

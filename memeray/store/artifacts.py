@@ -76,17 +76,22 @@ class Store:
             manifest = location.read_json()
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except json.JSONDecodeError:
+            return self._withdraw_damaged(spec, location)
         check_format(manifest["format"], FORMAT, location)
         folder = self._home(spec) / manifest["folder"]
         if damaged := _damage(folder, manifest.get("sizes", {})):
-            say(f"{spec.stage}: {damaged} is missing or cut short, so the stage runs again")
-            self.withdraw(spec)
-            return None
+            return self._withdraw_damaged(spec, damaged)
         return Artifact(spec, folder, manifest["result"], manifest["run_id"])
 
     def withdraw(self, spec: Spec) -> None:
         """Its files stay until another attempt is published."""
         (self._home(spec) / MANIFEST).delete()
+
+    def _withdraw_damaged(self, spec: Spec, damaged: Location) -> Artifact | None:
+        say(f"{spec.stage}: {damaged} is missing or cut short, so the stage runs again")
+        self.withdraw(spec)
+        return None
 
     def draft(self, spec: Spec) -> Location:
         """A folder that no other writer knows."""

@@ -3,11 +3,11 @@
 import hashlib
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from filelock import FileLock
 
@@ -30,8 +30,12 @@ def _root() -> Path:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """Beside the copies, where what a killed process leaves expires too."""
-    with TemporaryDirectory(dir=_root()) as folder, disk.staged_folder(folder) as path:
-        yield path
+    folder = str(_root() / f"tmp{uuid.uuid4().hex}")
+    try:
+        with disk.staged_folder(folder) as path:
+            yield path
+    finally:
+        disk.delete(folder)
 
 
 def copy_of(content: object, name: str, download: Callable[[Path], None]) -> Path:

@@ -73,6 +73,9 @@ def staged(path: str, overwrite: bool = True) -> Iterator[Path]:
     try:
         with _needing_space(path):
             yield partial
+            # Or a loss of power could leave the new name on an empty file.
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
             (os.replace if overwrite else os.link)(partial, path)
     finally:
         delete(str(partial))

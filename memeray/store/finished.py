@@ -18,7 +18,7 @@ class FinishedShards:
     """The name in the draft of what a shard's work writes, if it writes anything."""
 
     def add(self, shard: str, result: Any) -> None:
-        record = {"draft": self.draft.name, "result": result}
+        record = {"draft": self.draft.name, "result": result, "size": self._size(shard)}
         (self.records / digest(shard)).write_bytes(json.dumps(record).encode())
 
     def adopt(self, shards: Iterable[str]) -> dict[str, Any]:
@@ -30,9 +30,14 @@ class FinishedShards:
                 if self.file_of:
                     name = self.file_of(shard)
                     (self.draft.parent / record["draft"] / name).copy_to(self.draft / name)
-            except FileNotFoundError:
+            except (FileNotFoundError, json.JSONDecodeError):
                 return None
-            return shard, record["result"]
+            # A machine that loses its power can leave a file cut short.
+            return (shard, record["result"]) if self._size(shard) == record["size"] else None
 
         recorded = {entry.name for entry in self.records.files()}
         return dict(filter(None, self.records.map(adopted, [own for own in shards if digest(own) in recorded])))
+
+    def _size(self, shard: str) -> int | None:
+        entry = (self.draft / self.file_of(shard)).stat() if self.file_of else None
+        return entry.size if entry else None

@@ -28,7 +28,13 @@ def _client() -> Any:
     from botocore.config import Config
 
     retries = {"mode": "standard", "total_max_attempts": 1}
-    return boto3.Session().client("s3", config=Config(retries=retries, connect_timeout=5, max_pool_connections=64))
+    try:
+        return boto3.Session().client("s3", config=Config(retries=retries, connect_timeout=5, max_pool_connections=64))
+    except ValueError:
+        # Its message would quote the address, which may hold a password.
+        raise UserError(
+            "AWS_ENDPOINT_URL or the AWS region is malformed. Write http://HOST:PORT, or unset it."
+        ) from None
 
 
 def call(uri: str, operation: Callable[[Any, str, str], Result], patience: float = _OUTAGE_SECONDS) -> Result:

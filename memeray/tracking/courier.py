@@ -3,6 +3,7 @@
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from json import JSONDecodeError
 from typing import TYPE_CHECKING
 
 from memeray.errors import Failure, check_format
@@ -32,7 +33,7 @@ class Courier:
         self.is_urged = False
         self.thread: threading.Thread | None = None
         for entry in sorted(outbox.files(), key=lambda entry: entry.name):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, JSONDecodeError):
                 if entry.name.endswith(".json"):
                     stored = (outbox / entry.name).read_json()
                     check_format(stored.pop("format"), FORMAT, outbox / entry.name)

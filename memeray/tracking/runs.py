@@ -88,7 +88,8 @@ def send(client: "MlflowClient", run: Run) -> None:
     if status != run.sent_status:
         if status == "RUNNING":
             client.update_run(run.id, status)
-        else:
+        elif status == "FINISHED" or client.get_run(run.id).info.status != "FINISHED":
+            # Two jobs that want one artifact share its run, and the one that failed has nothing to add.
             client.set_terminated(run.id, status, run.ended)
         run.sent_status = status
 

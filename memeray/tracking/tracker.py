@@ -86,9 +86,8 @@ class Tracker:
 
     def _cannot_use(self, error: Any) -> str:
         # Its message would quote the URI, password and all.
-        return (
-            f"Cannot use MLflow at {self.shown_uri} ({error.error_code}: {type(error.__context__ or error).__name__})."
-        )
+        code = getattr(error, "error_code", "HTTP")
+        return f"Cannot use MLflow at {self.shown_uri} ({code}: {type(error.__context__ or error).__name__})."
 
     def lock(self) -> FileLock:
         """Two processes that open a new SQLite file crash in its migration."""
@@ -130,7 +129,10 @@ class Tracker:
                 self.courier.settle(_SECONDS_AT_THE_END)
             yield
         except Exception as error:
-            if isinstance(error, getattr(sys.modules.get("mlflow"), "MlflowException", ())):
+            # MLflow lets this one through from an upload.
+            from requests import RequestException
+
+            if (mlflow := sys.modules.get("mlflow")) and isinstance(error, mlflow.MlflowException | RequestException):
                 raise Failure(f"{self._cannot_use(error)} What was made is in the store.") from None
             raise
         finally:

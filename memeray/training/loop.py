@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -89,7 +90,9 @@ class Loop:
         """Train, from the checkpoint if there is one. With `validation`, the model ends as its best epoch left it."""
         state = self.state
         if self.site.checkpoint and self.site.checkpoint.is_file():
-            state.restore(self.site.checkpoint)
+            # One that is cut short is refused before anything is taken from it, and training starts again.
+            with suppress(SafetensorError):
+                state.restore(self.site.checkpoint)
         if not workers.agree(state.position.step, self.site.compute.device):
             raise RuntimeError("Another job replaced the checkpoint while these workers were reading it.")
         history = state.position.history

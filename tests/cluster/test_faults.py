@@ -20,7 +20,7 @@ import torch
 from mlflow import MlflowClient
 
 from memeray.store.location import Location
-from tests.helpers import hateful_memes, memeray, mmhs, printed
+from tests.helpers import hateful_memes, memeray, mmhs, printed, with_deadline
 
 pytestmark = pytest.mark.faults
 
@@ -73,7 +73,8 @@ class Dapt:
 
 def start(*arguments):
     command = [sys.executable, "-m", "memeray", *map(str, arguments)]
-    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return with_deadline(process)
 
 
 def read_until(process, words):

@@ -16,7 +16,7 @@ def test_default_recipe_is_demo_without_data_and_paper_with_it():
 def test_paper_recipe_is_the_paper():
     paper = load_settings("paper")
     assert (paper.teacher.members, paper.teacher.weights, paper.teacher.folds) == (("alignment", "text"), "equal", 1)
-    assert (paper.student.head, paper.student.tuning, paper.student.short_side) == ("linear", "bitfit", 256)
+    assert (paper.student.head, paper.student.tuning, paper.student.short_side) == ("linear", "bitfit", None)
     assert (paper.student.peak_rate, paper.dapt.peak_rate, paper.dapt.mask_probability) == (1e-3, 5e-5, 0.15)
     assert load_settings("paper", overrides=["student.tuning=full"]).student.peak_rate == 2e-5
 

@@ -61,11 +61,11 @@ def test_preprocessing_is_open_clips(folder):
         np.testing.assert_allclose(example["pixels"], stock * 255, atol=1e-3)
 
 
-@pytest.mark.parametrize("top_blocks", [0, 1, 99, None])
-def test_cached_activations_give_open_clips_outputs_and_gradients(folder, top_blocks):
-    examples = list(map(ClipPreprocessor(folder), MEMES))
-    ours = Student(DualEncoder(folder, top_blocks), HeadShape("mlp", 2), "bitfit").backbone
-    stock = open_clip.create_model(f"local-dir:{folder}").eval()
+@pytest.mark.parametrize(("top_blocks", "side"), [(0, None), (1, None), (1, 64), (99, None), (None, None)])
+def test_cached_activations_give_open_clips_outputs_and_gradients(folder, top_blocks, side):
+    examples = list(map(ClipPreprocessor(folder, side), MEMES))
+    ours = Student(DualEncoder(folder, top_blocks, side), HeadShape("mlp", 2), "bitfit").backbone
+    stock = open_clip.create_model(f"local-dir:{folder}", force_image_size=side).eval()
     with torch.no_grad():
         cached = ours.precompute(examples)
     features, expected = ours(cached), stock_features(stock, examples)
@@ -85,6 +85,17 @@ def test_only_biases_and_norms_of_the_top_blocks_train(clip_folder):
     parts += ["mlp.c_fc.bias", "mlp.c_proj.bias"]
     blocks = {f"{tower}transformer.resblocks.1.{part}" for tower in ("", "visual.") for part in parts}
     assert set(names) == blocks | {"ln_final.weight", "ln_final.bias", "visual.ln_post.weight", "visual.ln_post.bias"}
+
+
+def test_a_model_for_another_picture_size_loads_again_as_it_was(folder, tmp_path):
+    examples = list(map(ClipPreprocessor(folder, 64), MEMES))
+    backbone = Student(DualEncoder(folder, None, 64), HeadShape("mlp", 2), "full").backbone
+    for parameter in trainable(backbone).values():
+        parameter.data += 0.01
+    backbone.save(tmp_path, trainable(backbone))
+    stock = open_clip.create_model(f"local-dir:{tmp_path}", force_image_size=64).eval()
+    torch.testing.assert_close(stock_features(stock, examples), backbone(examples), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(DualEncoder(tmp_path, None, 64)(examples), backbone(examples))
 
 
 def test_what_it_saves_loads_in_open_clip_with_frozen_weights_to_the_bit(folder, tmp_path):

@@ -24,7 +24,7 @@ from memeray.stages.sweep import held_out_rows
 from memeray.stages.trials import Order, prepare_workshop
 from memeray.store.artifacts import Store
 from memeray.store.location import Location
-from tests.helpers import hateful_memes, memeray, printed
+from tests.helpers import hateful_memes, memeray, printed, with_deadline
 
 SPACE = "distill.tau: [0.5, 1]\ndistill.ramp_epochs: [0, 1]\nstudent.learning_rate: [0.01, 1.0e+30]"
 
@@ -62,7 +62,7 @@ def swept(folder, workshop):
     with psutil.Popen(
         [sys.executable, "-m", "memeray", *arguments], cwd=folder, stderr=subprocess.PIPE, text=True
     ) as first:
-        next(line for line in first.stderr if "trial 2 failed" in line)
+        next(line for line in with_deadline(first).stderr if "trial 2 failed" in line)
         for process in [first, *first.children(recursive=True)]:
             with suppress(psutil.Error):
                 process.kill()
