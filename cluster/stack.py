@@ -112,7 +112,9 @@ class Stack:
                 self._isolate()
             self.start_parts("minio", "mlflow", "head")
             self._call("head", sys.executable, "-c", _MAKE_BUCKET)
-            self.start_parts(*self.nodes[1:])
+            # Nodes that share a folder and start together choose the same names for their sockets.
+            for node in self.nodes[1:]:
+                self.start_parts(node)
         except BaseException:
             self.stop()
             raise

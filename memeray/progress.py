@@ -33,7 +33,8 @@ def ignore(update: Update) -> None:
 
 
 def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    # In one write, since two stages may speak at once.
+    print(f"{line}\n", end="", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -119,4 +119,5 @@ def with_deadline(process, seconds=400):
 
 def printed(process):
     assert process.returncode == 0, process.stderr
-    return json.loads(process.stdout.splitlines()[-1])
+    assert process.stdout.count("\n") == 1, process.stdout
+    return json.loads(process.stdout)

@@ -130,6 +130,8 @@ def _run(arguments: argparse.Namespace) -> None:
     from memeray.stages.pipeline import Pipeline
     from memeray.store.artifacts import Store
 
+    # Ray prints to standard output when a worker dies, even as the process exits, and that is for the result alone.
+    results, sys.stdout = sys.stdout, sys.stderr
     pipeline = Pipeline(settings, Store(_lasting(arguments.store)))
     if "out" in arguments:
         extras["out"] = _lasting(arguments.out)
@@ -139,7 +141,7 @@ def _run(arguments: argparse.Namespace) -> None:
         output = getattr(commands, arguments.command.replace("-", "_"))(pipeline, **extras)
     if arguments.command not in _UNTRACKED:
         output["mlflow"] = pipeline.tracker.ui
-    print(json.dumps(output) if arguments.json else summarise(output))
+    print(json.dumps(output) if arguments.json else summarise(output), file=results, flush=True)
     if output.get("promoted") is False:
         sys.exit(_REFUSED)
 

@@ -16,7 +16,8 @@ from memeray.config.spaces import Range, Space
 from memeray.search.trials import Trial, Values
 
 _RANDOM_TRIALS = 8
-_FINISHED_BEFORE_STOPPING = 4
+_FINISHED_BEFORE_STOPPING = 3
+_PERCENT_KEPT = 33
 _FEWEST_EPOCHS = 2
 _FEWEST_FOR_IMPORTANCE = 4
 
@@ -38,13 +39,13 @@ def grid_point(space: Space, number: int) -> Values:
 
 
 def should_stop(trial: Trial, others: Sequence[Trial]) -> bool:
-    """Whether its best epoch so far is below the median of the finished trials' at that point."""
+    """Whether its best epoch so far is outside the best third of the finished trials' at that point."""
     if len(trial.history) < max(_FEWEST_EPOCHS, trial.course.least_epochs):
         return False
     finished = [other for other in others if other.state == "finished" and not other.same_as]
     study = _study([create_trial(value=other.val_auroc, intermediate_values=_best_so_far(other)) for other in finished])
     running = create_trial(state=TrialState.RUNNING, intermediate_values=_best_so_far(trial))
-    return bool(optuna.pruners.MedianPruner(_FINISHED_BEFORE_STOPPING).prune(study, running))
+    return bool(optuna.pruners.PercentilePruner(_PERCENT_KEPT, _FINISHED_BEFORE_STOPPING).prune(study, running))
 
 
 def importances(space: Space, searched: Sequence[Trial]) -> dict[str, float]:

@@ -135,9 +135,8 @@ def processes_named(stack, title):
 
 
 def test_the_stack_listens_on_loopback_only(stack):
-    assert {own.laddr.ip.removeprefix("::ffff:") for own in psutil.net_connections() if own.status == "LISTEN"} == {
-        "127.0.0.1"
-    }
+    hosts = {own.laddr.ip.removeprefix("::ffff:") for own in psutil.net_connections() if own.status == "LISTEN"}
+    assert hosts - {"::1"} == {"127.0.0.1"}
 
 
 def test_a_worker_killed(stack, job, assert_clean):
@@ -233,6 +232,7 @@ def test_a_missing_bucket_then_wrong_credentials_then_two_jobs_at_once(job, asse
     assert_refused(job.run("--store", "s3://absent/store"), 2, "There is no bucket absent")
     assert_refused(job.run(env=os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"}), 2, "SignatureDoesNotMatch")
     ended = list(map(finish, [job.start("cluster.workers=1") for _ in range(2)]))
+    print(*(process.stderr for process in ended))
     for process in ended:
         assert_clean(process)
     assert printed(ended[0]) == printed(ended[1]) and {run.info.status for run in job.runs()} == {"FINISHED"}

@@ -68,13 +68,14 @@ def submit(stack, vilt_folder, clip_folder, tmp_path_factory):
     return submit
 
 
-def test_every_job_runs_across_the_nodes(stack, submit):
+def test_every_job_runs_across_the_nodes(stack, submit, tmp_path):
     assert submit("ingest")["splits"]["train"] == {"rows": 300, "positives": 150}
     # With one worker each, DAPT and the teacher both fit.
     student = submit("student")
     assert submit("dapt")["rows"] == 300 and submit("teacher")["members"] and submit("soft_labels")["coverage"]
     on_two = submit("student", "cluster.workers=2", "student.seed=5")
-    sweep = submit("sweep", "--space", "tau", "--trials", "2", "cluster.workers=2", "student.seed=5")
+    (tmp_path / "space.yaml").write_text("distill.weight: [0.5, 1]")
+    sweep = submit("sweep", "--space", tmp_path / "space.yaml", "cluster.workers=2", "student.seed=5")
     assert len(sweep["trials"]) == 3 and "120 held-out memes" in sweep["answer"]
     # The labels are noise, so the gates are opened.
     lenient = ["promote.min_auroc=0", "promote.max_calibration_error=1", "cluster.workers=1", "cluster.decoders=1"]

@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from mlflow import MlflowClient
+from PIL import Image
 
 from memeray.config.loading import load_settings
 from memeray.config.spaces import load_space
@@ -24,7 +25,7 @@ from memeray.stages.sweep import held_out_rows
 from memeray.stages.trials import Order, prepare_workshop
 from memeray.store.artifacts import Store
 from memeray.store.location import Location
-from tests.helpers import hateful_memes, memeray, printed, with_deadline
+from tests.helpers import hateful_memes, memeray, noise, printed, with_deadline
 
 SPACE = "distill.tau: [0.5, 1]\ndistill.ramp_epochs: [0, 1]\nstudent.learning_rate: [0.01, 1.0e+30]"
 
@@ -37,6 +38,10 @@ def folder(tmp_path_factory, clip_folder, server):
     hateful_memes(
         folder / "memes", {"train": range(100), "dev": range(100, 160), "test": [*range(10), *range(200, 240)]}
     )
+    # The colour gives the label away, so every trial that learns scores 1, and the first of them wins.
+    for file in folder.glob("memes/img/*"):
+        number = int(file.stem)
+        Image.blend(noise(40, 40, number), Image.new("RGB", (40, 40), ("red", "blue")[number % 2]), 0.8).save(file)
     shutil.copytree(clip_folder, folder / "clip")
     (folder / "space.yaml").write_text(SPACE)
     (folder / "recipe.yaml").write_text(

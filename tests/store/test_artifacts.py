@@ -70,6 +70,12 @@ def test_an_artifact_that_has_lost_data_is_made_again(store, damage):
     assert (store.publish(SPEC, draft_with_a_shard(store), {}, "run").folder / "0.parquet").read_bytes() == b"rows"
 
 
+def test_a_manifest_that_is_cut_short_counts_as_absent(store):
+    (store.publish(SPEC, draft_with_a_shard(store), {}, "run").folder.parent / "manifest.json").write_bytes(b"{")
+    assert store.find(SPEC) is None
+    assert store.publish(SPEC, draft_with_a_shard(store), {"rows": 1}, "run").result == {"rows": 1}
+
+
 def test_a_manifest_with_no_sizes_still_opens(store):
     artifact = store.publish(SPEC, draft_with_a_shard(store), {}, "run")
     manifest = artifact.folder.parent / "manifest.json"
@@ -77,14 +83,17 @@ def test_a_manifest_with_no_sizes_still_opens(store):
     assert store.find(SPEC) == artifact
 
 
-def test_another_attempt_adopts_the_finished_shards_whose_files_are_there(store):
+def test_another_attempt_adopts_the_finished_shards_whose_files_are_whole(store):
     first, second = (
         FinishedShards(store.checkpoint(SPEC).parent, draft, "{}.parquet".format)
         for draft in (draft_with_a_shard(store), store.draft(SPEC))
     )
     first.add("0", {"rows": 4})
     first.add("1", {"rows": 5})
-    assert second.adopt(["0", "1", "2"]) == {"0": {"rows": 4}}
+    (first.draft / "2.parquet").write_bytes(b"rows")
+    first.add("2", {"rows": 6})
+    (first.draft / "2.parquet").write_bytes(b"ro")
+    assert second.adopt(["0", "1", "2", "3"]) == {"0": {"rows": 4}}
     first.draft.delete()
     assert (second.draft / "0.parquet").read_bytes() == b"rows"
 

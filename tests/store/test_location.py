@@ -78,6 +78,7 @@ def test_an_address_with_a_secret_is_refused_without_quoting_it(uri):
         ("s3://memes", {"AWS_SECRET_ACCESS_KEY": "hunter2"}, 2, "SignatureDoesNotMatch"),
         ("s3://memes", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, 2, "has no AWS credentials"),
         ("s3://memes", {"AWS_ENDPOINT_URL": "http://me:hunter2@127.0.0.1:9"}, 1, "S3 at 127.0.0.1:9 does not answer"),
+        ("s3://memes", {"AWS_ENDPOINT_URL": "me:hunter2@127.0.0.1:9"}, 2, "AWS_ENDPOINT_URL or the AWS region is"),
     ],
 )
 def test_a_store_out_of_reach_gives_one_clear_message(bucket, store, change, status, message):

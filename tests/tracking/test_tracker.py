@@ -46,6 +46,14 @@ def test_a_run_deleted_in_mlflow_does_not_stop_its_stage_or_the_next(tracker, ca
     assert "no longer tracked" in capsys.readouterr().err and not any(tracker.outbox.files())
 
 
+def test_a_job_that_fails_leaves_finished_the_run_that_it_shared(tracker):
+    with pytest.raises(KeyboardInterrupt), tracker.run(Spec("teacher", 1)) as failing:
+        tracker.courier.settle()
+        tracker.client.set_terminated(failing.id, "FINISHED")
+        raise KeyboardInterrupt
+    assert tracker.client.get_run(failing.id).info.status == "FINISHED" and failing.is_sent
+
+
 @pytest.mark.parametrize(
     "uri", ["https://hunter2@host/a", "postgresql://me:hun@ter2@host/a", "mysql://host/a?pw=hunter2"]
 )

@@ -53,6 +53,13 @@ def test_resumed_run_matches_uninterrupted_run(run, last_step, vilt_folder, tmp_
     torch.testing.assert_close(resumed, outcome(run, vilt_folder), rtol=0, atol=0)
 
 
+def test_a_checkpoint_that_is_cut_short_counts_as_absent(vilt_folder, tmp_path):
+    checkpoint = Location(f"{tmp_path}/checkpoint")
+    clean = outcome(student_run, vilt_folder, checkpoint=checkpoint)
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-100])
+    torch.testing.assert_close(outcome(student_run, vilt_folder, checkpoint=checkpoint), clean, rtol=0, atol=0)
+
+
 def test_bitfit_changes_and_checkpoints_only_its_own_parameters(vilt_folder, tmp_path):
     model, _, _ = student_run(vilt_folder, checkpoint=Location.parse(str(tmp_path / "checkpoint")))
     original = Vilt(vilt_folder).state_dict()
