@@ -87,5 +87,7 @@ class Ledger:
 
 
 def _resumed(entry: dict[str, Any]) -> Trial:
-    again = {"state": "waiting", "error": None} if entry["state"] in ("running", "crashed") else {}
-    return Trial(**dict(entry, **again, course=Course(**entry["course"])))
+    trial = Trial(course=Course(**entry.pop("course")), **entry)
+    if trial.state in ("running", "crashed"):
+        trial.state, trial.error = "waiting", None
+    return trial

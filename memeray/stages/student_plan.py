@@ -1,5 +1,6 @@
 """What a student is trained from, and how a worker trains it. `student` and a sweep's trials both go through here."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
@@ -111,15 +112,18 @@ def check_names(pipeline: Pipeline) -> None:
         teacher_readers(pipeline)
 
 
+def _tell_of_failure(teaching: Future[Artifact]) -> None:
+    if error := teaching.exception():
+        say(f"The teacher failed, and DAPT goes on: {error}")
+
+
 def _adapt(pipeline: Pipeline) -> Artifact:
     """The teacher needs nothing from DAPT, so it works meanwhile if both fit."""
     settings, is_adapted = pipeline.settings, pipeline.store.find(dapt.dapt_spec(pipeline))
     if is_adapted or not settings.distill.weight or not has_room_for_two(settings.cluster):
         return dapt.dapt(pipeline)
     teaching = in_background(lambda: soft_labels(pipeline))
-    teaching.add_done_callback(
-        lambda ended: ended.exception() and say(f"The teacher failed, and DAPT goes on: {ended.exception()}")
-    )
+    teaching.add_done_callback(_tell_of_failure)
     adapted = dapt.dapt(pipeline)
     teaching.result()
     return adapted

@@ -33,13 +33,11 @@ def test_a_draft_is_invisible_until_published(store):
 
 
 def test_racing_writers_all_end_with_one_writers_artifact(store):
-    def write(number):
-        draft = store.draft(SPEC)
+    drafts = [store.draft(SPEC) for _ in range(8)]
+    for number, draft in enumerate(drafts):
         (draft / "file").write_json(number)
-        return store.publish(SPEC, draft, {"writer": number}, "run")
-
     with ThreadPoolExecutor(8) as pool:
-        first, *others = pool.map(write, range(8))
+        first, *others = pool.map(lambda own: store.publish(SPEC, drafts[own], {"writer": own}, "run"), range(8))
     assert others == [first] * 7
     assert (first.folder / "file").read_json() == first.result["writer"]
     assert first.folder.parent.folders() == [first.folder]
