@@ -20,7 +20,8 @@ import torch.distributed as dist
 
 from memeray.config.settings import Student as Settings
 from memeray.data.preprocessing import ViltPreprocessor
-from memeray.data.source import load_meme, open_source
+from memeray.data.recognise import open_source
+from memeray.data.source import load_meme
 from memeray.models.bitfit import trainable
 from memeray.models.compute import Compute, keep_freed_memory
 from memeray.models.heads import HeadShape

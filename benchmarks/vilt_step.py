@@ -20,7 +20,8 @@ from torch.nn import functional as F
 from transformers import ViltForMaskedLM, ViltModel, logging
 
 from memeray.data.preprocessing import ViltPreprocessor
-from memeray.data.source import load_meme, open_source
+from memeray.data.recognise import open_source
+from memeray.data.source import load_meme
 from memeray.models.bitfit import trainable, unfreeze_bitfit
 from memeray.models.compute import Compute, keep_freed_memory
 from memeray.models.hub import TRANSFORMERS, find_pretrained

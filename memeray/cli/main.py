@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--days", type=_days, default=7, metavar="N", help="how long untouched counts as old (default: 7)"
             )
-        command.add_argument("--data", metavar="URI", help="the dataset's folder or zip, or demo")
+        command.add_argument("--data", metavar="URI", help="the dataset's table, folder or zip, or demo")
         command.add_argument(
             "--recipe",
             metavar="NAME|FILE",

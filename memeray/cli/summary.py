@@ -29,6 +29,16 @@ def summarise(output: dict[str, Any]) -> str:
             lines.append(("freed" if name == "freed_bytes" else "in all", decimal(value)))
         elif name == "coverage":
             lines += [(f"{split}, τ={tau}", _show(row)) for split, table in value.items() for tau, row in table.items()]
+        elif name == "columns":
+            lines.append((name, ", ".join(f"{part} from {column!r}" for part, column in value.items())))
+        elif name == "labels":
+            lines += [
+                (own, ", ".join(f"{rows:,} × {label!r}" for label, rows in of.items())) for own, of in value.items()
+            ]
+        elif name == "rejects":
+            lines += [("", f"{rows:,} like {example}") for example, rows in value.items()]
+        elif name in ("roles", "copies"):
+            lines.append((name, _show(value)))
         elif isinstance(value, dict) and name != "gains":
             lines += [(part, _show(figures)) for part, figures in value.items()]
         elif name not in ("total_parameters", "gains") and value is not None:
@@ -42,13 +52,15 @@ def _artifact(artifact: dict[str, Any]) -> str:
     return f"{time}  {decimal(artifact['bytes']):>9}  {artifact['state']:<10}  {artifact['uri']}"
 
 
-def _metrics(figures: dict[str, float]) -> str:
+def _metrics(figures: dict[str, Any]) -> str:
     parts = [f"{figures['rows']:,} rows"]
     if "auroc" in figures:
         parts.append(f"AUROC {figures['auroc']:.3f} ({figures['auroc_low']:.3f} to {figures['auroc_high']:.3f})")
     parts.append(_show({name: figures[name] for name in _FIGURES}))
     if copies := figures.get("copies_of_seen_rows"):
         parts.append(f"{copies:,} copies of rows that the model has seen")
+    if "auroc" in figures.get("without_copies", ()):
+        parts.append(f"AUROC {figures['without_copies']['auroc']:.3f} without them")
     return ", ".join(parts)
 
 

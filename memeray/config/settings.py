@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Precision = Literal["auto", "bf16", "float32"]
 Architecture = Literal["vilt", "dual_encoder"]
 HeadKind = Literal["linear", "mlp"]
 Member = Literal["alignment", "text", "neighbours"]
 
-_NAMES = {"data.source", "dapt.data", "student.backbone", "teacher.backbone", "teacher.text_encoder"}
+_NAMES = {"data.source", "data.images", "dapt.data", "student.backbone", "teacher.backbone", "teacher.text_encoder"}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -49,9 +49,29 @@ class Optimisation(Section):
 
 class Data(Section):
     source: str | None = None
-    """The dataset: a folder or a zip, or `demo`. `--data` sets it."""
+    """The dataset: a table, a folder or a zip, or `demo`. `--data` sets it."""
+    text_column: str | None = None
+    """This and the next five: unset, a column with a usual name; `none`, no column."""
+    image_column: str | None = None
+    ocr_column: str | None = None
+    label_column: str | None = None
+    id_column: str | None = None
+    split_column: str | None = None
+    images: str | None = None
+    """The folder or zip that a table's picture paths start from. Unset, the table's own folder."""
+    positive: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """The harmful labels. Unset, they must be evident."""
     holdout: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the training split held out when the source has no labelled test split."""
+
+    @property
+    def describes_a_table(self) -> bool:
+        return any(self.model_dump(exclude={"source", "holdout"}).values())
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _as_words(cls, given: Any) -> Any:
+        return None if given is None else tuple(map(str, given if isinstance(given, list | tuple) else [given]))
 
 
 class Dapt(Optimisation):

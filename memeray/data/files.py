@@ -13,6 +13,7 @@ from memeray.errors import RowError, UserError
 from memeray.store.location import Location
 
 MAX_ROW_FILE_BYTES = 64 * 2**20
+_MOST_EXPANSION, _ALWAYS_UNPACKED_BYTES = 100, 2**28
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 UNREADABLE = (zipfile.BadZipFile, zlib.error, PermissionError)
 """What is wrong with one file. Other errors, such as a failing disk, must not pass for a bad row."""
@@ -37,6 +38,8 @@ class Files(Protocol):
 
     def stamper(self) -> Callable[[str], Stamp | None]:
         """`stamp`, for very many files."""
+
+    def names(self, recursive: bool) -> list[str]: ...
 
     def subfolders(self) -> list[Self]: ...
 
@@ -82,6 +85,9 @@ class Folder:
 
         return listed if self.location.is_remote else self.stamp
 
+    def names(self, recursive: bool) -> list[str]:
+        return [entry.name for entry in self.location.files(recursive=recursive)]
+
     def subfolders(self) -> list["Folder"]:
         return list(map(Folder, self.location.folders()))
 
@@ -114,10 +120,13 @@ class Zip:
             return None
         return info.file_size, info.CRC
 
-    def subfolders(self) -> list["Zip"]:
+    def names(self, recursive: bool) -> list[str]:
         names = _archive(self.location, self.version).namelist()
-        below = (name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix))
-        folders = {name.partition("/")[0] for name in below if "/" in name}
+        below = (name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix) and name[-1] != "/")
+        return [name for name in below if recursive or "/" not in name]
+
+    def subfolders(self) -> list["Zip"]:
+        folders = {name.partition("/")[0] for name in self.names(recursive=True) if "/" in name}
         return [replace(self, prefix=f"{self.prefix}{folder}/") for folder in sorted(folders)]
 
 
@@ -132,18 +141,23 @@ def open_files(uri: str) -> Files:
     if location.is_folder():
         return Folder(location)
     if not (entry := location.stat()):
-        raise UserError(f"{location} does not exist. Name the dataset's folder or zip.")
+        raise UserError(f"{location} does not exist. Name the dataset's table, folder or zip.")
     files = Zip(location, entry.version)
     try:
         members = _archive(location, files.version).infolist()
     except (zipfile.BadZipFile, ValueError):
         raise UserError(
-            f"{location} is neither a folder nor a whole zip. Name the dataset's unpacked folder."
+            f"{location} is neither a folder, a whole zip, nor a file that ends in .csv, .tsv, .jsonl or .parquet. "
+            "Unpack it, or save it as one of those."
         ) from None
     if any(member.flag_bits & 1 for member in members):
         raise UserError(f"{location} is protected by a password. Unpack it, and name the folder.")
     if any(member.compress_type not in _ZIP_METHODS for member in members):
         raise UserError(f"{location} is compressed in a way that Python cannot read. Unpack it, and name the folder.")
+    if any(name.lower() == "[content_types].xml" for name in files.names(recursive=False)):
+        raise UserError(f"{location} is an Office document. Save its table as CSV UTF-8.")
+    if sum(member.file_size for member in members) > max(_ALWAYS_UNPACKED_BYTES, _MOST_EXPANSION * entry.size):
+        raise UserError(f"{location} unpacks to more than the limit of {_MOST_EXPANSION} times its size. Unpack it.")
     return files
 
 

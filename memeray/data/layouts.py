@@ -2,18 +2,19 @@
 
 import html
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import ijson
 
 from memeray.data.files import Files, inside
+from memeray.data.roles import SPLITS
 from memeray.data.rows import Record
+from memeray.data.tables import Entry, parse_entry
 from memeray.errors import RowError, UserError
-
-Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,15 @@ class Layout:
     split_files: dict[str, str]
     """Each split's file. Of several validation or test splits, the first usable one takes the role."""
     read: Callable[[Files, dict[str, str]], Iterator[Record]]
+    fits: Callable[[Entry], bool] | None = None
+    """Of its first row, where the files' names alone could be any table's."""
+
+    def is_in(self, files: Files) -> bool:
+        if not (splits := self.splits_in(files)) or not self.fits:
+            return bool(splits)
+        with suppress(RowError, StopIteration):
+            return self.fits(parse_entry(next(_lines(files, next(iter(splits.values()))))[1]))
+        return False
 
     def splits_in(self, files: Files) -> dict[str, str]:
         return {split: name for split, name in self.split_files.items() if files.stamp(name)}
@@ -33,8 +43,11 @@ def text_field(entry: Entry, name: str) -> str:
     value = entry.get(name)
     if value is None:
         return ""
-    if isinstance(value, dict | list | bool):
+    if isinstance(value, dict | list | bool | bytes):
         raise RowError(f"`{name}` is not text")
+    if isinstance(value, float):
+        # pandas writes a gap as NaN, and the whole numbers around it as decimals.
+        return "" if math.isnan(value) else str(value).removesuffix(".0")
     return _storable(str(value))
 
 
@@ -43,29 +56,17 @@ def _storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def parse_entry(content: bytes) -> Entry:
-    try:
-        entry = json.loads(content)
-    except UnicodeDecodeError:
-        raise RowError("the text is not UTF-8; save the file as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise RowError(f"not valid JSON ({error.msg})") from None
-    if not isinstance(entry, dict):
-        raise RowError("not a JSON object")
-    return entry
-
-
 def _required(entry: Entry, name: str) -> str:
     if not (value := text_field(entry, name).strip()):
         raise RowError(f"`{name}` is missing")
     return value
 
 
-def _other_fields(entry: Entry, *known: str) -> dict[str, str]:
+def other_fields(entry: Entry, *known: str) -> dict[str, str]:
     return {
-        _storable(name): _storable(value if isinstance(value, str) else json.dumps(value))
+        _storable(name): _storable(value if isinstance(value, str) else json.dumps(value, default=str))
         for name, value in entry.items()
-        if name not in ("id", "text", *known) and value is not None
+        if name not in known and value is not None and not isinstance(value, bytes)
     }
 
 
@@ -93,15 +94,18 @@ def _json_lines(convert: Callable[[Entry], Entry]) -> Callable[[Files, dict[str,
     return read
 
 
+_HATEFUL_MEMES_LABELS = (None, "", 0, 1, "0", "1")
+
+
 def _hateful_memes(entry: Entry) -> Entry:
     label = entry.get("label")
-    if label not in (None, "", 0, 1, "0", "1"):
+    if label not in _HATEFUL_MEMES_LABELS:
         raise RowError(f"the label {label!r} is neither 0 nor 1")
     return {
         "label": None if label in (None, "") else int(label),
         "caption": text_field(entry, "text"),
         "image_file": inside(_required(entry, "img")),
-        "columns": _other_fields(entry, "label", "img"),
+        "columns": other_fields(entry, "id", "text", "label", "img"),
     }
 
 
@@ -118,7 +122,7 @@ def _harmeme(entry: Entry) -> Entry:
         "label": label,
         "caption": text_field(entry, "text"),
         "image_file": inside(f"images/{_required(entry, 'image')}"),
-        "columns": _other_fields(entry, "labels", "image"),
+        "columns": other_fields(entry, "id", "text", "labels", "image"),
     }
 
 
@@ -173,14 +177,13 @@ def _read_mmhs(files: Files, splits: dict[str, str]) -> Iterator[Record]:
             yield Record(split, tweet_id, origin, error=f"the id is not in {_MMHS_ANNOTATIONS}")
 
 
-_HATEFUL_MEMES_SPLITS = ("train", "val", "dev", "dev_seen", "dev_unseen", "test", "test_seen", "test_unseen")
-
 LAYOUTS = (
     Layout(
         "Hateful Memes",
         ("not hateful", "hateful"),
-        {split: f"{split}.jsonl" for split in _HATEFUL_MEMES_SPLITS},
+        {split: f"{split}.jsonl" for split in SPLITS},
         _json_lines(_hateful_memes),
+        lambda entry: entry.keys() - {"label"} == {"id", "img", "text"} and entry.get("label") in _HATEFUL_MEMES_LABELS,
     ),
     Layout(
         "HarMeme",

@@ -11,11 +11,18 @@ from memeray.errors import RowError
 MAX_PIXELS = 80_000_000
 # Pillow's other readers include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic")
 _TOO_LARGE = f"the picture has more than the limit of {MAX_PIXELS:,} pixels"
 
 
-def decode_picture(content: bytes) -> Image.Image:
-    """Upright RGB, whatever the file's format, mode or extension."""
+def is_picture_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def decode_picture(content: bytes | None) -> Image.Image:
+    """Upright RGB, whatever the file's format, mode or extension. A post without a picture gets a blank one."""
+    if content is None:
+        return Image.new("RGB", (1, 1), "white")
     try:
         with warnings.catch_warnings(action="ignore"):
             picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)

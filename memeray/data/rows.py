@@ -27,8 +27,8 @@ KEY = ["split", "id"]
 class Meme:
     """What a model sees."""
 
-    image: bytes
-    """The picture's file, as it was given."""
+    image: bytes | None
+    """The picture's file, as it was given. None for a post without one."""
     caption: str = ""
     ocr: str = ""
 
@@ -39,7 +39,8 @@ class Meme:
     @property
     def fingerprint(self) -> str:
         """Equal for copies: the same picture file with the same words. Either alone makes another meme."""
-        return hashlib.sha256(hashlib.sha256(self.image).digest() + self.text.casefold().encode()).hexdigest()[:32]
+        picture = hashlib.sha256(self.image or b"").digest()
+        return hashlib.sha256(picture + self.text.casefold().encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Record:
     label: int | None = None
     caption: str = ""
     image_file: str = ""
+    ocr: str = ""
     ocr_file: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     """Its other fields, by which metrics can be sliced."""

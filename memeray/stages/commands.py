@@ -4,6 +4,7 @@ from typing import Any
 
 from memeray.config.loading import changed
 from memeray.config.spaces import Space
+from memeray.data.roles import HELD_OUT, TRAIN, VAL, assign_roles
 from memeray.inference.saved import IN_ARTIFACT, SavedModel
 from memeray.stages import dapt as dapt_stage
 from memeray.stages import evaluate as evaluate_stage
@@ -27,8 +28,10 @@ Output = dict[str, Any]
 
 
 def ingest(pipeline: Pipeline) -> Output:
-    artifact = ingest_stage.ingest(pipeline, pipeline.settings.data.source).artifact
-    return {"uri": str(artifact.folder)} | _pick(artifact, "splits", "rejected")
+    dataset = ingest_stage.ingest(pipeline, pipeline.settings.data.source)
+    artifact, roles = dataset.artifact, assign_roles(dataset.index, pipeline.settings.data.holdout)["role"]
+    counts = {"roles": {role: int((roles == role).sum()) for role in (TRAIN, VAL, HELD_OUT)}}
+    return {"uri": str(artifact.folder)} | _pick(artifact, "splits", "rejected") | artifact.result["summary"] | counts
 
 
 def dapt(pipeline: Pipeline) -> Output:

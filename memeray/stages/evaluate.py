@@ -29,7 +29,7 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
     dataset = ingest(pipeline, settings.data.source)
     spec = Spec(
         "evaluate",
-        1,
+        2,
         settings.pick("precision", "data.holdout"),
         {"data": dataset.shards.fingerprint, "model": model.fingerprint},
         {"model": str(model.folder)} | settings.names("data.source"),
@@ -55,11 +55,12 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
         table = score_table(rows["label"].to_numpy(), logits, model.description.calibration)
         scores = rows[[*KEY, "role", "fingerprint", "seen"]].join(table)
         (job.folder / "scores.parquet").write_table(pa.Table.from_pandas(scores, preserve_index=False))
-        metrics = {
-            role: describe(own) | {"copies_of_seen_rows": int(own["seen"].sum())}
-            for role in (VAL, HELD_OUT)
-            if len(own := scores[scores["role"] == role])
-        }
+        metrics: dict[str, dict[str, Any]] = {}
+        for role in (VAL, HELD_OUT):
+            if len(own := scores[scores["role"] == role]):
+                metrics[role] = describe(own) | {"copies_of_seen_rows": int(own["seen"].sum())}
+                if own["seen"].any() and not own["seen"].all():
+                    metrics[role]["without_copies"] = describe(own[~own["seen"]])
         (job.folder / METRICS).write_json(metrics)
         return {"metrics": metrics}
 
@@ -73,6 +74,10 @@ def scores_of(evaluation: Artifact) -> pd.DataFrame:
 def rows_to_score(rows: pd.DataFrame, model: SavedModel) -> pd.DataFrame:
     """With `seen`: the model has met a copy of the row, other than a validation row as a validation row."""
     seen = model.seen()
+    if (rows["split"] == "train").all():
+        # Data without splits may be a test set, so every row that the model has not met counts.
+        is_val = rows["fingerprint"].isin(seen.loc[seen["role"] == VAL, "fingerprint"])
+        rows = rows.assign(role=np.where(is_val, VAL, HELD_OUT))
     fitted_on = rows["fingerprint"].isin(seen.loc[seen["role"] != VAL, "fingerprint"])
     rows = rows.assign(seen=fitted_on | ((rows["role"] == HELD_OUT) & rows["fingerprint"].isin(seen["fingerprint"])))
     # A larger `data.holdout` than the model was trained under would call some of its training rows held out.

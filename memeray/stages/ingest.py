@@ -1,4 +1,4 @@
-"""Ingest: a dataset as released, to checked Parquet shards."""
+"""Ingest: a dataset as the user has it, to checked Parquet shards."""
 
 import itertools
 import json
@@ -10,11 +10,13 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from memeray.config.settings import Data
 from memeray.data.files import Files
-from memeray.data.roles import TRAIN, VAL, assign_roles, require_every_class
+from memeray.data.recognise import open_source, with_columns_of
+from memeray.data.roles import TRAIN, VAL, assign_roles, leaks, require_every_class
 from memeray.data.rows import SCHEMA, Record
 from memeray.data.shards import INDEX_COLUMNS, Shards, read_rows
-from memeray.data.source import Source, open_source
+from memeray.data.source import Source
 from memeray.errors import UserError
 from memeray.progress import say
 from memeray.runtime.batch import Work
@@ -25,6 +27,7 @@ from memeray.store.location import Location
 
 _ROWS_PER_SHARD = 256
 _MOST_REJECTED = 0.02
+_MOST_KINDS = 10
 _REJECTS = "rejects.jsonl"
 
 
@@ -45,18 +48,23 @@ class Dataset:
 def full_name(uri: str | None) -> str:
     """What names the same data from any working folder."""
     if uri is None:
-        raise UserError("No data is named. Pass --data with the dataset's folder or zip.")
+        raise UserError("No data is named. Pass --data with the dataset's table, folder or zip.")
     return uri if uri == DEMO else str(Location.parse(uri))
 
 
-def find_source(pipeline: Pipeline, uri: str | None) -> Source:
-    return open_source(str(demo_memes(pipeline)) if uri == DEMO else full_name(uri))
+@once
+def find_source(pipeline: Pipeline, uri: str | None, labelled: bool = True) -> Source:
+    """`data.*` describes the task's data. DAPT's corpus has its columns or usual ones, and needs no labels."""
+    name, task = str(demo_memes(pipeline)) if uri == DEMO else full_name(uri), pipeline.settings.data
+    if task.source and full_name(uri) == full_name(task.source):
+        return open_source(name, task, labelled)
+    return open_source(name, with_columns_of(task, Data(), name), labelled=False)
 
 
 @once
 def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
     source = find_source(pipeline, uri)
-    spec = Spec("ingest", 1, {"layout": source.layout.name}, {"source": source.fingerprint()}, {"data.source": uri})
+    spec = Spec("ingest", 2, {"layout": source.layout}, {"source": source.fingerprint()}, {"data.source": uri})
     artifact = pipeline.make(spec, partial(_build, source))
     if rejected := artifact.result["rejected"]:
         say(f"ingest: {rejected:,} unreadable rows were left out; see {artifact.folder / _REJECTS}")
@@ -94,12 +102,15 @@ def _build(source: Source, job: Job) -> dict[str, Any]:
     schema = pa.schema([*map(SCHEMA.field, INDEX_COLUMNS), ("shard", pa.string())])
     index = pa.concat_tables(pa.table(part.pop("index"), schema) for part in parts.values())
     (job.folder / "index.parquet").write_table(index)
-    splits = index.to_pandas().groupby("split", sort=False)["label"]
+    rows = index.to_pandas()
+    splits = rows.groupby("split", sort=False)["label"]
     return {
-        "classes": source.layout.classes,
-        "fingerprint": digest([source.layout.classes, *(part["content"] for part in parts.values())]),
+        "classes": source.classes,
+        "fingerprint": digest([source.classes, *(part["content"] for part in parts.values())]),
         "splits": {name: {"rows": len(labels), "positives": int((labels == 1).sum())} for name, labels in splits},
         "rejected": len(rejects),
+        "summary": source.notes
+        | {"unlabelled": int(rows["label"].isna().sum()), "copies": leaks(rows), "rejects": _by_kind(rejects)},
     }
 
 
@@ -118,13 +129,19 @@ def _write_shard(files: Files, folder: Location, name: str) -> dict[str, Any]:
     }
 
 
+def _by_kind(rejects: list[dict[str, str]]) -> dict[str, int]:
+    """The commonest kinds first, each under its first row's place and reason."""
+    kinds: dict[str, list[str]] = {}
+    for reject in rejects:
+        kinds.setdefault(reject["reason"].split()[-1], []).append(f"{reject['origin']}: {reject['reason']}")
+    return dict(Counter({own[0]: len(own) for own in kinds.values()}).most_common(_MOST_KINDS))
+
+
 def _check_rejects(rejects: list[dict[str, str]], rows: int, folder: Location) -> None:
     if len(rejects) > _MOST_REJECTED * rows:
         (folder / "shards").delete()
-        kinds = Counter(reject["reason"].split()[-1] for reject in rejects)
-        typical = max(rejects, key=lambda reject: kinds[reject["reason"].split()[-1]])
         raise UserError(
             f"{len(rejects):,} of {rows:,} rows cannot be read, more than the {_MOST_REJECTED:.0%} allowed. "
-            f"For example {typical['origin']}: {typical['reason']}. "
+            f"For example {next(iter(_by_kind(rejects)))}. "
             f"Correct or remove them; {folder / _REJECTS} lists them all."
         )

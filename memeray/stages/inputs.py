@@ -40,7 +40,7 @@ def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader, split: s
     )
 
     def build(job: Job) -> dict[str, Any]:
-        splits = [split] if split else ["train", validation_split(dataset.index)]
+        splits = [split] if split else list(filter(None, ["train", validation_split(dataset.index)]))
         rows = dataset.index[dataset.index["split"].isin(splits)]
         work = Work(
             partial(_Writer, reader, settings.precision, job.cluster.micro_batch, job.folder),

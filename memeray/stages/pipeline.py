@@ -111,7 +111,7 @@ class Pipeline:
             if not run.id:
                 self.tracker.courier.settle()
             artifact = self.store.publish(spec, job.folder, result, run.id)
-            run.log(artifact.result)
+            run.log({name: value for name, value in artifact.result.items() if name != "summary"})
             run.tags["memeray.uri"] = str(artifact.folder)
         say(f"{spec.stage}: done in {time.monotonic() - started:.0f} s")
         return artifact

@@ -13,14 +13,17 @@ from memeray.inference.saved import SavedModel
 from memeray.progress import Update, show_progress
 from memeray.stages.ingest import find_source
 from memeray.stages.pipeline import Pipeline
+from memeray.stages.saved_models import data_for
 from memeray.store.location import Location
 
 
 def predict(pipeline: Pipeline, model: SavedModel, out: Location) -> dict[str, int]:
     """Every row gives one row of `out`, in order. Returns how many, and how many could not be read."""
     settings = pipeline.settings
-    source, write = find_source(pipeline, settings.data.source), writer_for(out)
-    if str(out) in (f"{source.files}/{name}" for name in source.layout.split_files.values()):
+    if settings.data.source:
+        pipeline = pipeline.under(settings.model_copy(update={"data": data_for(model, settings.data)}))
+    source, write = find_source(pipeline, settings.data.source, labelled=False), writer_for(out)
+    if str(out) in source.annotations:
         raise UserError(f"{out} is where the dataset keeps a split. Write the predictions elsewhere.")
     # Only now, so that a wrong argument does not wait for torch.
     from memeray.inference.detector import Detector

@@ -1,8 +1,11 @@
 """From a `--model` argument to a saved model, and to the data that it is judged on."""
 
 from memeray.config.settings import Data
+from memeray.data.labels import Labels, is_a_no
+from memeray.data.recognise import with_columns_of
 from memeray.errors import UserError
 from memeray.inference.saved import SavedModel
+from memeray.stages.ingest import find_source, full_name
 from memeray.stages.pipeline import Pipeline
 from memeray.store.artifacts import Spec
 from memeray.store.location import Location
@@ -57,11 +60,23 @@ def for_judging(pipeline: Pipeline, model: SavedModel, name: str) -> Pipeline:
     own = {"name": name}
     if "precision" not in settings.model_fields_set:
         own["precision"] = card["settings"]["precision"]
-    data = settings.data
-    if data.source is None:
-        given = data.model_dump(exclude_unset=True, exclude_none=True)
-        data = Data(**card["settings"]["data"] | {"source": card["data"]["source"]} | given)
-    return pipeline.under(settings.model_copy(update=own | {"data": data}))
+    pipeline = pipeline.under(settings.model_copy(update=own | {"data": data_for(model, settings.data)}))
+    trained_on, data = Data(**card["settings"]["data"]).positive, pipeline.settings.data
+    is_reversed = trained_on and not data.positive and is_a_no(trained_on)
+    if is_reversed and find_source(pipeline, data.source).notes.get("labels", {}).keys() == set(Labels().classes):
+        raise UserError(
+            f"The model was trained with data.positive={','.join(trained_on or ())}. Give it for this data too."
+        )
+    return pipeline
+
+
+def data_for(model: SavedModel, given: Data) -> Data:
+    """Its own data is read as it was in training, and other data from the same columns, if it has them."""
+    card = model.card()
+    own = Data(**card["settings"]["data"] | {name: card["data"].get(name) for name in ("source", "images")})
+    if given.source is None or full_name(given.source) == own.source:
+        return own.model_copy(update=given.model_dump(exclude_unset=True, exclude_none=True))
+    return with_columns_of(own, given, full_name(given.source))
 
 
 def _is_registered(uri: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from memeray.data.roles import TRAIN
+from memeray.data.roles import TRAIN, VAL
 from memeray.data.rows import KEY
 from memeray.data.shards import positions
 from memeray.evaluation.coverage import coverage_table
@@ -50,8 +50,9 @@ def export_soft_labels(pipeline: Pipeline) -> Artifact:
     labels, temperature = soft_labels(pipeline), pipeline.settings.distill.temperature
 
     def build(job: Job) -> dict[str, Any]:
-        tables = {}
-        for split, rows in labelled_rows(pipeline)[1].groupby("split", sort=False):
+        tables, every = {}, labelled_rows(pipeline)[1]
+        is_drawn = (every["split"] == "train") & (every["role"] == VAL)
+        for split, rows in every.groupby(every["split"].mask(is_drawn, VAL), sort=False):
             logits = logits_for(rows, labels)
             with (job.folder / f"{split}.jsonl").create() as file:
                 for row in zip(rows["id"], logits.tolist(), confidence(logits, temperature).tolist(), strict=True):

@@ -45,6 +45,7 @@ def _write_provenance(pipeline: Pipeline, model: Location, result: dict[str, Any
     card = {
         "data": {
             "source": full_name(settings.data.source),
+            "images": settings.data.images and full_name(settings.data.images),
             "fingerprint": dataset.shards.fingerprint,
             "classes": dataset.shards.classes,
             "rows": seen["role"].value_counts().to_dict(),

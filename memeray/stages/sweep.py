@@ -68,7 +68,7 @@ def _command(pipeline: Pipeline, values: Values) -> str:
     """It gives the same student from any folder, and with no recipe file."""
     settings: Settings = changed(pipeline.settings, values)
     names = {
-        key: (full_name if key in ("data.source", "dapt.data") else absolute_name)(name)
+        key: (full_name if key in ("data.source", "data.images", "dapt.data") else absolute_name)(name)
         for key, name in settings.names("data", "dapt", "teacher", "student").items()
         if name
     }

@@ -1,5 +1,6 @@
 """A run as this process knows it, and bringing MLflow up to date with it."""
 
+import re
 import time
 import uuid
 from collections.abc import Mapping
@@ -46,7 +47,8 @@ class Run:
         """Every number among `figures`, under its dotted name."""
         now = _now()
         numbers = ((name, value) for name, value in flatten(figures).items() if isinstance(value, int | float))
-        self.points.extend([(name, float(value), now, step) for name, value in numbers])
+        # A name can hold users' words, and MLflow refuses a whole batch for one character that it dislikes.
+        self.points.extend([(re.sub(r"[^\w./ -]", "_", name), float(value), now, step) for name, value in numbers])
 
     def attach(self, folder: Location) -> None:
         self.folders.append(str(folder))

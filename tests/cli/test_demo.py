@@ -19,7 +19,8 @@ from transformers import ViltModel
 
 from memeray.config.loading import load_settings
 from memeray.data.preprocessing import ViltPreprocessor
-from memeray.data.source import load_meme, open_source
+from memeray.data.recognise import open_source
+from memeray.data.source import load_meme
 from memeray.evaluation.metrics import auroc
 from memeray.inference.calibration import margins
 from memeray.models.compute import Compute

@@ -40,6 +40,15 @@ def test_without_one_a_stratified_share_of_train_is_held_out():
     assert rows.loc[rows["role"] == "held_out", "label"].sum() == 10
 
 
+@given(st.integers(1, 3), st.randoms())
+def test_data_without_splits_is_divided_by_class_and_copies_stay_together(copies, random):
+    index = pd.concat([index_of({"train": 400})] * copies).sample(frac=1, random_state=random.getrandbits(30))
+    rows = assign_roles(index.reset_index(drop=True), 0.1)
+    assert (rows.groupby("fingerprint")["role"].nunique() == 1).all()
+    counts = rows.groupby("role")["label"].agg(["size", "sum"]) // copies
+    assert counts.T.to_dict("list") == {"held_out": [40, 10], "val": [36, 9], "train": [324, 81]}
+
+
 @given(st.lists(st.integers(0, 30), min_size=10, max_size=80), st.floats(0, 0.5), st.randoms())
 def test_held_out_rows_have_no_copy_in_another_role_and_ignore_row_order(memes, share, random):
     index = index_of({"train": len(memes) - 4, "val": 4}).assign(fingerprint=list(map(str, memes)))

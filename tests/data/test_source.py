@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memeray.data.recognise import open_source
 from memeray.data.shards import read_rows
-from memeray.data.source import open_source
 from memeray.errors import UserError
 from tests.helpers import encoded, hateful_memes, json_lines, mmhs, noise, write_files
 

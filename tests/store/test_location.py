@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from memeray.data.source import load_memes, open_source
+from memeray.data.recognise import open_source
+from memeray.data.source import load_memes
 from memeray.errors import Failure, UserError
 from memeray.store.location import Location
 from tests.helpers import memeray, mmhs
