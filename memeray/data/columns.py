@@ -53,11 +53,11 @@ def choose_columns(
         )
     for name in (name for name in names if name not in chosen.values()):
         values = [value for entry in sample if (value := entry.get(name)) and isinstance(value, str)]
-        if (part := _looks_like(values)) and part not in chosen and not _named(part, settings):
+        if (kind := _looks_like(values)) and kind not in chosen and not _named(kind, settings):
             # Left out in silence, it would have memes judged by half of what they show.
             raise UserError(
-                f"In {where}, {name!r} looks like the {part} column. "
-                f"Confirm that with data.{part}_column, or set it to {ABSENT}."
+                f"In {where}, {name!r} looks like the {kind} column. "
+                f"Confirm that with data.{kind}_column, or set it to {ABSENT}."
             )
     return chosen
 

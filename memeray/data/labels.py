@@ -1,6 +1,7 @@
 """Users' labels, of any spelling, to harmless and harmful."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -24,9 +25,12 @@ class Labels:
 
 def plain_label(text: str) -> str:
     """Empty where it stands for no label."""
-    label = " ".join(text.casefold().replace("_", " ").split())
-    # A column of whole numbers with a gap in it is often saved as decimals.
-    return "" if label in _UNLABELLED else re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+    label = " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
+    if re.fullmatch(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?", label):
+        # A column of whole numbers with a gap in it is often saved as decimals.
+        return f"{float(label.replace(',', '.')):.15g}"
+    is_spreadsheet_error = re.fullmatch(r"#[\w/]+[!?]", label)
+    return "" if label in _UNLABELLED or is_spreadsheet_error else label
 
 
 def is_a_no(labels: Collection[str]) -> bool:

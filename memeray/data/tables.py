@@ -69,7 +69,10 @@ def _lines(files: Files, name: str) -> Iterator[str]:
 def _json_lines(files: Files, name: str) -> Iterator[Row]:
     for number, line in enumerate(_lines(files, name), start=1):
         # Files joined end to end keep their byte-order marks.
-        if line := line.strip().removeprefix("\ufeff"):
+        line = line.strip().removeprefix("\ufeff")
+        if number == 1 and line.startswith("["):
+            raise UserError(f"{name} is one JSON array. Save it as JSON Lines, with one object on each line.")
+        if line:
             try:
                 yield f"{name}, line {number}", parse_entry(line)
             except RowError as error:

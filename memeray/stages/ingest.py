@@ -66,6 +66,10 @@ def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
     source = find_source(pipeline, uri)
     spec = Spec("ingest", 2, {"layout": source.layout}, {"source": source.fingerprint()}, {"data.source": uri})
     artifact = pipeline.make(spec, partial(_build, source))
+    for name, labels in source.notes.get("labels", {}).items():
+        # A misspelt label counts as harmless, and should not do so unseen.
+        if len(labels) > 1:
+            say(f"ingest: the class {name!r} holds the labels {', '.join(map(repr, labels))}")
     if rejected := artifact.result["rejected"]:
         say(f"ingest: {rejected:,} unreadable rows were left out; see {artifact.folder / _REJECTS}")
     return Dataset(artifact)

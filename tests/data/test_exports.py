@@ -76,6 +76,11 @@ def test_empty_columns_hide_no_shifted_row_and_labels_can_be_left_out(read_file)
     assert posts(rows) == [("2", "jam", None)] and "needs quotes" in reject["reason"]
 
 
+def test_a_json_array_is_named_as_one(read_file):
+    with pytest.raises(UserError, match="one JSON array"):
+        read_file('[\n{"text": "a"},\n{"text": "b"}\n]', "posts.jsonl")
+
+
 def test_json_lines_and_parquet_give_the_same_rows(read_file, tmp_path):
     table = pd.DataFrame(POSTS, columns=["id", "text", "label"]).assign(day=pd.Timestamp("2020-01-02"))
     assert posts(read_file(table.to_parquet(), "posts.parquet")[0]) == POSTS
@@ -152,6 +157,7 @@ def test_a_bad_row_is_rejected_with_its_line(tmp_path, line, reason):
 @pytest.mark.parametrize(
     ("column", "labels", "positive", "numbers"),
     [
+        ("label", ["1e+00", "0.00", "\uff11", "#DIV/0!"], None, [1, 0, 1, None]),
         ("label", ["Yes", "no"], None, [1, 0]),
         ("label", ["non-hateful", "HATEFUL", "not_hateful"], None, [0, 1, 0]),
         ("label", ["safe", "toxic", "n/a"], None, [0, 1, None]),
