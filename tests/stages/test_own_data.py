@@ -25,7 +25,7 @@ def test_a_table_trains_as_it_is_and_another_is_judged_whole(tmp_path, clip_fold
     def pipeline(name, *settings):
         settings += (f"student.backbone={clip_folder}", f"teacher.backbone={clip_folder}")
         settings += ("student.epochs=1", "teacher.epochs=1", "teacher.folds=1", "teacher.text_encoder=null")
-        settings += ("student.top_blocks=0", "precision=float32")
+        settings += ("student.top_blocks=0", "precision=float32", "name=own-data")
         return Pipeline(load_settings("siglip", str(tmp_path / name), settings), Store(Location(f"{tmp_path}/store")))
 
     (tmp_path / "a.png").write_bytes(encoded(noise(40, 40)))
