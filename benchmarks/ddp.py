@@ -23,10 +23,11 @@ from memeray.data.preprocessing import ViltPreprocessor
 from memeray.data.recognise import open_source
 from memeray.data.source import load_meme
 from memeray.models.bitfit import trainable
-from memeray.models.compute import Compute, keep_freed_memory
+from memeray.models.compute import Compute
 from memeray.models.heads import HeadShape
 from memeray.models.student import Student
 from memeray.models.vilt import Vilt
+from memeray.runtime.process import keep_freed_memory
 from memeray.training.loop import Loop, Rows, Worksite
 from memeray.training.objectives import Classification
 

@@ -19,13 +19,14 @@ from torch import nn
 from torch.nn import functional as F
 from transformers import ViltForMaskedLM, ViltModel, logging
 
-from memeray.data.preprocessing import ViltPreprocessor
+from memeray.data.preprocessing import ViltPreprocessor, mask_id
 from memeray.data.recognise import open_source
 from memeray.data.source import load_meme
 from memeray.models.bitfit import trainable, unfreeze_bitfit
-from memeray.models.compute import Compute, keep_freed_memory
+from memeray.models.compute import Compute
 from memeray.models.hub import TRANSFORMERS, find_pretrained
 from memeray.models.vilt import MaskedVilt, Vilt
+from memeray.runtime.process import keep_freed_memory
 from memeray.training.losses import masked_word_loss
 from memeray.training.objectives import mask_words
 
@@ -57,7 +58,7 @@ class Side:
 
     def __init__(self, work, folder, compute):
         self.work, self.compute = work, compute
-        self.mask_id = ViltPreprocessor(folder, 256).mask_id
+        self.mask_id = mask_id(folder)
         self.model = nn.ModuleDict({"backbone": self.load(folder)})
         if work != "dapt":
             self.model.requires_grad_(False)

@@ -13,6 +13,10 @@ class Divergence(UserError):
     """Every worker meets it at the same step, and the same settings would meet it again."""
 
 
+class Refusal(UserError):
+    """The work was done, and its result is not good enough to keep."""
+
+
 class Failure(Exception):
     """Something outside the input gave way, and the same command may succeed later. The message names it."""
 

@@ -76,6 +76,15 @@ def clip_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def bert_folder(tmp_path_factory):
+    from memeray.models.demo import write_small_bert
+
+    folder = tmp_path_factory.mktemp("bert")
+    write_small_bert(folder, WORDS, width=32)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def embedded_ray():
     from memeray.runtime.cluster import connect
 

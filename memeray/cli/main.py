@@ -5,11 +5,13 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from memeray import __version__
-from memeray.errors import Failure, UserError
+from memeray.errors import Failure, Refusal, UserError
+from memeray.store import default_store
 
 if TYPE_CHECKING:
     from memeray.store.location import Location
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "run": "train, register and evaluate a student, with every stage that it needs",
     "ingest": "read a dataset into checked Parquet shards",
-    "dapt": "adapt ViLT to memes by masked language modelling",
+    "dapt": "adapt the backbone to the posts by masked language modelling",
     "teacher": "embed the memes and fit the teacher",
     "soft-labels": "write the teacher's logits, their JSON Lines export and the coverage table",
     "student": "train, calibrate and register a student, with every stage that it needs",
@@ -25,13 +27,15 @@ COMMANDS = {
     "evaluate": "score a model on the validation and held-out rows, and write its report",
     "promote": "make a model the champion, if held-out rows show it to be better",
     "rollback": "make the previous champion the champion again",
-    "predict": "score every row of a dataset into a file",
+    "export": "write a model as ONNX, checked against its source",
+    "predict": "score one post, or every row of a dataset into a file",
+    "explain": "write a page of the words and regions that moved one post's score",
     "store": "list the store, or remove what abandoned attempts left in it",
 }
-_ON_A_MODEL = ("evaluate", "promote", "predict")
-_UNTRACKED = ("predict", "store")
+_SCORING = ("predict", "explain")
+_ON_A_MODEL = ("evaluate", "promote", "export", *_SCORING)
+_UNTRACKED = (*_SCORING, "store")
 _REFUSED = 3
-_DEFAULT_STORE = "~/.memeray"
 # Read at import by the libraries, here and in the processes of an embedded Ray.
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -55,8 +59,13 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="URI",
                 help="a model's folder, models:/NAME/VERSION or models:/NAME@ALIAS",
             )
-        if name == "predict":
-            command.add_argument("--out", required=True, metavar="FILE", help="a .csv, .jsonl or .parquet file")
+        if name in _SCORING:
+            command.add_argument("--image", metavar="FILE", help="one post's picture")
+            command.add_argument("--text", help="its caption")
+            kinds = "a .csv, .jsonl or .parquet file, for --data" if name == "predict" else "an .html file"
+            command.add_argument("--out", required=name == "explain", metavar="FILE", help=kinds)
+        if name == "export":
+            command.add_argument("--int8", action="store_true", help="with 8-bit products, for speed on CPUs")
         if name == "sweep":
             command.add_argument(
                 "--space", metavar="NAME|FILE", default="paper", help="paper (the default), wide, tau or a YAML file"
@@ -74,13 +83,13 @@ def _parser() -> argparse.ArgumentParser:
             "--recipe",
             metavar="NAME|FILE",
             default=os.environ.get("MEMERAY_RECIPE"),
-            help="paper, siglip, demo or a YAML file (default: $MEMERAY_RECIPE, else paper with data and demo without)",
+            help="paper, siglip, text, demo or a YAML file (default: $MEMERAY_RECIPE; paper with data, demo without)",
         )
         command.add_argument(
             "--store",
             metavar="URI",
-            default=os.environ.get("MEMERAY_STORE") or _DEFAULT_STORE,
-            help=f"a folder or s3:// address for artifacts (default: $MEMERAY_STORE, else {_DEFAULT_STORE})",
+            default=default_store(),
+            help="a folder or s3:// address for artifacts (default: $MEMERAY_STORE, else ~/.memeray)",
         )
         command.add_argument("--json", action="store_true", help="print one JSON object instead of the summary")
         command.add_argument("settings", nargs="*", metavar="key=value", help="settings, such as distill.tau=0.8")
@@ -94,17 +103,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := [argument for argument in later if argument.startswith("-")]:
         parser.error(f"unrecognised arguments: {' '.join(unknown)}")
     arguments.settings += later
+    if arguments.command in _SCORING:
+        _check_subject(parser, arguments)
     try:
         _run(arguments)
     except UserError as error:
         print(f"memeray: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(_REFUSED if isinstance(error, Refusal) else 2)
     except Failure as error:
         print(f"memeray: {error} The same command resumes.", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         print("memeray: interrupted. The same command resumes.", file=sys.stderr)
         sys.exit(130)
+
+
+def _check_subject(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    is_one_post = arguments.image is not None or arguments.text is not None
+    if arguments.command == "explain" and (arguments.data or not is_one_post):
+        parser.error("explain takes one post, as --image and --text")
+    if arguments.command == "predict" and (is_one_post == bool(arguments.out) or (is_one_post and arguments.data)):
+        parser.error("predict takes either one post, as --image and --text, or --data with --out")
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -116,7 +135,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.command in _ON_A_MODEL and not names_data:
         # The demo's data must not stand in unasked for the data that a real model is judged on.
         settings = load_settings("paper", None, [f"name={settings.name}", *arguments.settings])
-    extras: dict[str, Any] = {"model": arguments.model} if "model" in arguments else {}
+    extras = {name: getattr(arguments, name) for name in ("model", "int8", "image", "text") if name in arguments}
     if "space" in arguments:
         space = load_space(arguments.space, settings)
         extras |= {"space": space, "trials": count_trials(space, arguments.trials)}
@@ -126,17 +145,17 @@ def _run(arguments: argparse.Namespace) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     from memeray.cli.summary import summarise
-    from memeray.stages import commands
     from memeray.stages.pipeline import Pipeline
     from memeray.store.artifacts import Store
 
     # Ray prints to standard output when a worker dies, even as the process exits, and that is for the result alone.
     results, sys.stdout = sys.stdout, sys.stderr
     pipeline = Pipeline(settings, Store(_lasting(arguments.store)))
-    if "out" in arguments:
+    if getattr(arguments, "out", None):
         extras["out"] = _lasting(arguments.out)
     if "clean" in arguments:
         extras["clean_after_days"] = arguments.days if arguments.clean else None
+    commands = import_module(f"memeray.stages.{'predict' if arguments.command in _SCORING else 'commands'}")
     with pipeline.tracker.session(sends_outbox=arguments.command not in _UNTRACKED):
         output = getattr(commands, arguments.command.replace("-", "_"))(pipeline, **extras)
     if arguments.command not in _UNTRACKED:

@@ -37,7 +37,9 @@ def summarise(output: dict[str, Any]) -> str:
             ]
         elif name == "rejects":
             lines += [("", f"{rows:,} like {example}") for example, rows in value.items()]
-        elif name in ("roles", "copies"):
+        elif name == "text_cut" and value:
+            lines.append(("text", f"{value['share']:.1%} of rows are cut at {value['at_tokens']} tokens"))
+        elif name in ("roles", "copies", "check", "modalities"):
             lines.append((name, _show(value)))
         elif isinstance(value, dict) and name != "gains":
             lines += [(part, _show(figures)) for part, figures in value.items()]
@@ -66,7 +68,11 @@ def _metrics(figures: dict[str, Any]) -> str:
 
 def _show(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{name.replace('_', ' ')} {_show(own)}" for name, own in value.items() if own is not None)
+        return ", ".join(
+            _show(own) if name == "classes" and isinstance(own, dict) else f"{name.replace('_', ' ')} {_show(own)}"
+            for name, own in value.items()
+            if own is not None
+        )
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):

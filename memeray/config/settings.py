@@ -7,9 +7,13 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Precision = Literal["auto", "bf16", "float32"]
-Architecture = Literal["vilt", "dual_encoder"]
+Architecture = Literal["vilt", "dual_encoder", "text"]
 HeadKind = Literal["linear", "mlp"]
 Member = Literal["alignment", "text", "neighbours"]
+
+MAX_CLASSES = 100
+VILT_SHORT_SIDE = 256
+TEXT_TOKENS = 128
 
 _NAMES = {"data.source", "data.images", "dapt.data", "student.backbone", "teacher.backbone", "teacher.text_encoder"}
 
@@ -61,14 +65,24 @@ class Data(Section):
     """The folder or zip that a table's picture paths start from. Unset, the table's own folder."""
     positive: tuple[str, ...] | None = Field(default=None, min_length=1)
     """The harmful labels. Unset, they must be evident."""
+    classes: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=MAX_CLASSES)
+    """Every label, each as a class of its own. Unset, those of the data, where it has more than two."""
+    pictures: bool = True
+    """Without them, and without `ocr`, posts with the same words are copies, and one with no words is unlabelled."""
+    ocr: bool = False
+    """Read the words on each picture that comes without them."""
     holdout: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the training split held out when the source has no labelled test split."""
 
     @property
-    def describes_a_table(self) -> bool:
-        return any(self.model_dump(exclude={"source", "holdout"}).values())
+    def reads_pictures(self) -> bool:
+        return self.pictures or self.ocr
 
-    @field_validator("positive", mode="before")
+    @property
+    def describes_a_table(self) -> bool:
+        return any(self.model_dump(exclude={"source", "classes", "pictures", "ocr", "holdout"}).values())
+
+    @field_validator("positive", "classes", mode="before")
     @classmethod
     def _as_words(cls, given: Any) -> Any:
         return None if given is None else tuple(map(str, given if isinstance(given, list | tuple) else [given]))
@@ -86,10 +100,12 @@ class Dapt(Optimisation):
 
 
 class Teacher(Optimisation):
-    backbone: str = "timm/vit_large_patch14_clip_224.openai"
-    """The frozen open_clip model: a hub name or a folder."""
+    backbone: str | None = "timm/vit_large_patch14_clip_224.openai"
+    """The frozen open_clip model: a hub name or a folder. Unset, the teacher reads only text."""
     text_encoder: str | None = "FacebookAI/roberta-base"
     """The frozen Transformers encoder under the text classifier. Unset, the backbone's text tower."""
+    max_tokens: int = Field(default=TEXT_TOKENS, ge=8, le=8192)
+    """Of a text, for the text encoder."""
     members: tuple[Member, ...] = Field(default=("alignment", "text"), min_length=1)
     """Whose logits are combined."""
     weights: Literal["equal", "fitted"] = "equal"
@@ -120,9 +136,13 @@ class Student(Optimisation):
     tuning: Literal["bitfit", "full"] = "bitfit"
     """Train biases, LayerNorms and the head, or every weight."""
     top_blocks: int | None = Field(default=None, ge=0)
-    """Dual encoder: tune only this many blocks of each tower, and compute the rest once. Unset, all of them."""
+    """Not for ViLT: tune only this many blocks of each tower, and compute the rest once. Unset, all of them."""
     short_side: int | None = Field(default=None, ge=32, le=1024)
     """The picture's shorter side, in pixels. Unset, 256 for ViLT, and a dual encoder's own size."""
+    max_tokens: int | None = Field(default=None, ge=8, le=8192)
+    """Text: a longer one loses its middle. Unset, 128."""
+    max_steps: int | None = Field(default=None, ge=1)
+    """Only the whole epochs that fit in this many updates are run, but at least one."""
     patience: int = Field(default=3, ge=1)
     """Epochs without a better validation AUROC before training stops, once distillation has had its full weight."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)
@@ -186,6 +206,8 @@ class Cluster(Section):
     """One-CPU tasks that decode pictures for batch inference. Unset, every CPU that GPU workers leave free."""
     micro_batch: int = Field(default=32, ge=1)
     """Most rows in one forward pass. A larger share of a batch is accumulated."""
+    rows_in_process: int = Field(default=2000, ge=0)
+    """`predict` spreads more rows than this over the cluster, if there is one or `workers` is set."""
     checkpoint_seconds: float = Field(default=300, ge=0)
     """Time between checkpoints within an epoch. Every epoch also ends with one."""
 
@@ -235,7 +257,17 @@ class Settings(Section):
         if self.student.architecture == "dual_encoder" and (self.dapt.data or self.dapt.epochs):
             raise ValueError("The dual encoder has no DAPT. Leave dapt.data unset and dapt.epochs=0, or use ViLT.")
         if self.student.architecture == "vilt" and self.student.top_blocks is not None:
-            raise ValueError("student.top_blocks is for the dual encoder; ViLT tunes every block. Leave it unset.")
+            raise ValueError("student.top_blocks is not for ViLT, which tunes every block. Leave it unset.")
+        unread = "student.short_side" if self.student.architecture == "text" else "student.max_tokens"
+        if self.value(unread):
+            raise ValueError(f"{unread} is not for student.architecture={self.student.architecture}. Leave it unset.")
+        if not self.teacher.backbone and (self.teacher.members != ("text",) or not self.teacher.text_encoder):
+            raise ValueError("Without teacher.backbone, set teacher.members=[text] and name a teacher.text_encoder.")
+        if self.data.classes and (self.data.positive or len(self.data.classes) < 3):
+            raise ValueError("data.classes is for three classes or more. For two, set data.positive alone.")
+        sees_pictures = self.student.architecture != "text" or (self.teacher.backbone and self.distill.weight)
+        if sees_pictures and not self.data.pictures:
+            raise ValueError("The student or the teacher reads pictures. Set data.pictures=true.")
         if self.dapt.data and not self.dapt.epochs:
             raise ValueError("dapt.data is set, but dapt.epochs=0 skips DAPT. Change one of them.")
         if len(set(self.teacher.members)) < len(self.teacher.members):

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,13 +17,13 @@ from memeray.data.files import Files, Folder, inside, open_files
 from memeray.data.labels import Labels, plain_label, read_labels
 from memeray.data.layouts import other_fields, text_field
 from memeray.data.pictures import is_picture_name
-from memeray.data.roles import SPLITS
-from memeray.data.rows import Record
+from memeray.data.rows import SPLITS, Record, storable
 from memeray.data.source import Source
 from memeray.data.tables import Entry, Row, read_table
 from memeray.errors import RowError, UserError
 
 _SAMPLE_ROWS = 1000
+_SAMPLE_PICTURES = 20
 _SPELLINGS = {"training": "train", "testing": "test"}
 
 
@@ -44,19 +45,18 @@ def from_tables(files: Files, splits: dict[str, str], settings: Data, labelled: 
         if len({part in table.columns for table in tables if table.columns}) > 1:
             lacking = next(table.name for table in tables if table.columns and part not in table.columns)
             raise UserError(f"{lacking} has no {part} column, as the other tables do. Give them the same columns.")
-    given = {_plain_split(split) for table in tables for split in table.values("split") if split}
+    given, found, first_pictures = _survey(tables)
     if labelled and (unknown := given - set(SPLITS)):
         raise UserError(
             f"The split {min(unknown)!r} has no role. Rename it train, val or test, or set data.split_column=none."
         )
-    found = Counter(label for table in tables for label in table.labels())
     column = next((table.columns["label"] for table in tables if "label" in table.columns), "")
     if labelled and not column and (settings.label_column not in (None, ABSENT) or settings.positive):
         names = ", ".join(tables[0].names)
         raise UserError(f"No column of labels is among: {names}. Name it with data.label_column.")
-    labels = read_labels(found, settings.positive, column, ", ".join(splits))
+    labels = read_labels(found, settings, column, ", ".join(splits))
     pictures = open_files(settings.images) if settings.images else files
-    base = _folder_of_pictures(pictures, tables)
+    base = _folder_of_pictures(pictures, first_pictures)
 
     def read() -> Iterator[Record]:
         numbers = itertools.count(1)
@@ -66,7 +66,10 @@ def from_tables(files: Files, splits: dict[str, str], settings: Data, labelled: 
 
     columns = {part: name for table in tables for part, name in table.columns.items()}
     annotations = tuple(f"{files}/{name}" for name in splits)
-    return Source("table", labels.classes, pictures, read, annotations, _notes(found, labels) | {"columns": columns})
+    notes = _notes(found, labels) | {"columns": columns}
+    return Source(
+        "table", labels.classes, pictures, read, annotations, notes, "without_ocr_text" if "ocr" in columns else None
+    )
 
 
 def from_folders(files: Files, names: list[str], settings: Data, labelled: bool) -> Source:
@@ -84,11 +87,11 @@ def from_folders(files: Files, names: list[str], settings: Data, labelled: bool)
         raise UserError(f"Arrange {files} as CLASS/picture, or as SPLIT/CLASS/picture with train, val and test alone.")
     places = {name: split_and_label(name) for name in sorted(names)}
     found = Counter(label for _, label in places.values() if label)
-    labels = read_labels(found, settings.positive, "", str(files))
+    labels = read_labels(found, settings, "", str(files))
 
     def read() -> Iterator[Record]:
         for name, (split, label) in places.items():
-            shown = name.encode(errors="replace").decode()
+            shown = storable(name)
             try:
                 yield Record(split, shown, shown, labels.number(label), image_file=_picture_path(name, files, ""))
             except RowError as error:
@@ -145,17 +148,13 @@ class _Table:
     def rows(self) -> Iterator[Row]:
         return read_table(self.files, self.name, partial(header_score, self.settings))
 
-    def values(self, part: str) -> Iterator[str]:
-        """Those that can be read."""
-        for _, entry in self.rows() if part in self.columns else ():
-            try:
-                if isinstance(entry, dict):
-                    yield self._field(entry, part)
-            except RowError:
-                continue
-
-    def labels(self) -> Iterator[str]:
-        return filter(None, map(plain_label, self.values("label")))
+    def values(self, *parts: str) -> Iterator[tuple[str, str]]:
+        """Each one that can be read and is not empty, after its part."""
+        for _, entry in self.rows() if self.columns.keys() & parts else ():
+            for part in parts:
+                with suppress(RowError):
+                    if isinstance(entry, dict) and (value := self._field(entry, part)):
+                        yield part, value
 
     def record(self, row: Row, number: int, labels: Labels, pictures: Files, base: str) -> Record:
         (origin, entry), split, row_id = row, self.split, "" if "id" in self.columns else str(number)
@@ -175,7 +174,7 @@ class _Table:
                 origin,
                 labels.number(plain_label(label)),
                 caption,
-                picture and _picture_path(picture, pictures, base),
+                _picture_path(picture, pictures, base) if picture and self.settings.reads_pictures else "",
                 ocr=ocr,
                 columns=other_fields(entry, *self.columns.values()),
             )
@@ -190,9 +189,24 @@ class _Table:
         return text_field(entry, name).strip()
 
 
-def _folder_of_pictures(pictures: Files, tables: list[_Table]) -> str:
+def _survey(tables: list[_Table]) -> tuple[set[str], Counter[str], list[str]]:
+    """The splits, the rows of each label, and the first few pictures."""
+    splits: set[str] = set()
+    labels: Counter[str] = Counter()
+    pictures: list[str] = []
+    for part, value in (own for table in tables for own in table.values("split", "label", "image")):
+        if part == "split":
+            splits.add(_plain_split(value))
+        elif part == "label":
+            labels[plain_label(value)] += 1
+        elif len(pictures) < _SAMPLE_PICTURES:
+            pictures.append(value)
+    del labels[""]
+    return splits, labels, pictures
+
+
+def _folder_of_pictures(pictures: Files, given: list[str]) -> str:
     """A table often gives bare file names, of pictures in one folder beside it."""
-    given = itertools.islice(filter(None, (name for table in tables for name in table.values("image"))), 20)
     bare = [name for name in given if not re.search(r"[/\\\0]", name) and is_picture_name(name)]
     if not bare or any(map(pictures.stamp, bare)):
         return ""

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import IO, Protocol, Self
 
+from memeray.data.rows import MAX_FILE_BYTES
 from memeray.errors import RowError, UserError
 from memeray.store.location import Location
 
-MAX_ROW_FILE_BYTES = 64 * 2**20
 _MOST_EXPANSION, _ALWAYS_UNPACKED_BYTES = 100, 2**28
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 UNREADABLE = (zipfile.BadZipFile, zlib.error, PermissionError)
@@ -161,6 +161,12 @@ def open_files(uri: str) -> Files:
     return files
 
 
+def subfolder(files: Files, path: str) -> Files | None:
+    name, _, rest = path.partition("/")
+    found = next((own for own in files.subfolders() if str(own) == f"{files}/{name}"), None)
+    return subfolder(found, rest) if found and rest else found
+
+
 def inside(name: str) -> str:
     """`name` in its plain form, if it stays within the dataset."""
     plain = posixpath.normpath(name.replace("\\", "/"))
@@ -172,9 +178,9 @@ def inside(name: str) -> str:
 def read_row_file(files: Files, name: str) -> bytes | None:
     """A picture, or another file that belongs to a single row. None if it is missing."""
     try:
-        content = files.read(name, MAX_ROW_FILE_BYTES + 1)
+        content = files.read(name, MAX_FILE_BYTES + 1)
     except UNREADABLE as error:
         raise RowError(f"{name} cannot be read ({error})") from None
-    if content and len(content) > MAX_ROW_FILE_BYTES:
-        raise RowError(f"{name} is larger than the limit of {MAX_ROW_FILE_BYTES >> 20} MB")
+    if content and len(content) > MAX_FILE_BYTES:
+        raise RowError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MB")
     return content

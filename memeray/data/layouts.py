@@ -5,38 +5,38 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import ijson
 
 from memeray.data.files import Files, inside
-from memeray.data.roles import SPLITS
-from memeray.data.rows import Record
-from memeray.data.tables import Entry, parse_entry
+from memeray.data.ocr import OcrRule
+from memeray.data.rows import SPLITS, Record, storable
+from memeray.data.tables import Entry, json_lines, text_lines
 from memeray.errors import RowError, UserError
 
 
 @dataclass(frozen=True)
 class Layout:
     name: str
-    classes: tuple[str, str]
-    """The harmless class, then the harmful one."""
+    classes: tuple[str, ...]
     split_files: dict[str, str]
     """Each split's file. Of several validation or test splits, the first usable one takes the role."""
     read: Callable[[Files, dict[str, str]], Iterator[Record]]
     fits: Callable[[Entry], bool] | None = None
     """Of its first row, where the files' names alone could be any table's."""
+    has: Callable[[Files, str], object] = lambda files, name: files.stamp(name)
+    """Whether a split's file is there."""
+    overlaid: OcrRule | None = None
 
     def is_in(self, files: Files) -> bool:
         if not (splits := self.splits_in(files)) or not self.fits:
             return bool(splits)
-        with suppress(RowError, StopIteration):
-            return self.fits(parse_entry(next(_lines(files, next(iter(splits.values()))))[1]))
-        return False
+        _, first = next(json_lines(files, next(iter(splits.values()))), ("", None))
+        return isinstance(first, dict) and self.fits(first)
 
     def splits_in(self, files: Files) -> dict[str, str]:
-        return {split: name for split, name in self.split_files.items() if files.stamp(name)}
+        return {split: name for split, name in self.split_files.items() if self.has(files, name)}
 
 
 def text_field(entry: Entry, name: str) -> str:
@@ -48,12 +48,7 @@ def text_field(entry: Entry, name: str) -> str:
     if isinstance(value, float):
         # pandas writes a gap as NaN, and the whole numbers around it as decimals.
         return "" if math.isnan(value) else str(value).removesuffix(".0")
-    return _storable(str(value))
-
-
-def _storable(text: str) -> str:
-    """A post cut in the middle of an emoji leaves half a surrogate pair, which UTF-8 cannot store."""
-    return text.encode(errors="replace").decode()
+    return storable(str(value))
 
 
 def _required(entry: Entry, name: str) -> str:
@@ -64,26 +59,20 @@ def _required(entry: Entry, name: str) -> str:
 
 def other_fields(entry: Entry, *known: str) -> dict[str, str]:
     return {
-        _storable(name): _storable(value if isinstance(value, str) else json.dumps(value, default=str))
+        storable(name): storable(value if isinstance(value, str) else json.dumps(value, default=str))
         for name, value in entry.items()
         if name not in known and value is not None and not isinstance(value, bytes)
     }
 
 
-def _lines(files: Files, name: str) -> Iterator[tuple[str, bytes]]:
-    with files.open(name) as file:
-        for number, line in enumerate(file, start=1):
-            if line.strip():
-                yield f"{name}, line {number}", line
-
-
-def _json_lines(convert: Callable[[Entry], Entry]) -> Callable[[Files, dict[str, str]], Iterator[Record]]:
+def _records(convert: Callable[[Entry], Entry]) -> Callable[[Files, dict[str, str]], Iterator[Record]]:
     def read(files: Files, splits: dict[str, str]) -> Iterator[Record]:
         for split, name in splits.items():
-            for origin, line in _lines(files, name):
+            for origin, entry in json_lines(files, name):
                 row_id = ""
                 try:
-                    entry = parse_entry(line)
+                    if isinstance(entry, RowError):
+                        raise entry
                     row_id = _required(entry, "id")
                     if "text" not in entry:
                         raise RowError("`text` is missing")
@@ -162,8 +151,9 @@ def _read_mmhs(files: Files, splits: dict[str, str]) -> Iterator[Record]:
         raise UserError(f"{files} has MMHS150K's splits but no {_MMHS_ANNOTATIONS}. Put it beside `splits`.")
     awaited: dict[str, list[tuple[str, str]]] = {}
     for split, name in splits.items():
-        for origin, line in _lines(files, name):
-            awaited.setdefault(line.decode("utf-8-sig", errors="replace").strip(), []).append((split, origin))
+        for number, line in enumerate(text_lines(files, name), start=1):
+            if tweet_id := line.strip():
+                awaited.setdefault(tweet_id, []).append((split, f"{name}, line {number}"))
     try:
         with files.open(_MMHS_ANNOTATIONS) as file:
             for tweet_id, tweet in ijson.kvitems(file, ""):
@@ -177,24 +167,27 @@ def _read_mmhs(files: Files, splits: dict[str, str]) -> Iterator[Record]:
             yield Record(split, tweet_id, origin, error=f"the id is not in {_MMHS_ANNOTATIONS}")
 
 
-LAYOUTS = (
+MEME_LAYOUTS = (
     Layout(
         "Hateful Memes",
         ("not hateful", "hateful"),
         {split: f"{split}.jsonl" for split in SPLITS},
-        _json_lines(_hateful_memes),
+        _records(_hateful_memes),
         lambda entry: entry.keys() - {"label"} == {"id", "img", "text"} and entry.get("label") in _HATEFUL_MEMES_LABELS,
+        overlaid="without_any_text",
     ),
     Layout(
         "HarMeme",
         ("not harmful", "harmful"),
         {split: f"annotations/{split}.jsonl" for split in ("train", "val", "test")},
-        _json_lines(_harmeme),
+        _records(_harmeme),
+        overlaid="without_any_text",
     ),
     Layout(
         "MMHS150K",
         ("not hate", "hate"),
         {split: f"splits/{split}_ids.txt" for split in ("train", "val", "test")},
         _read_mmhs,
+        overlaid="without_ocr_text",
     ),
 )

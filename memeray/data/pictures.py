@@ -14,6 +14,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic")
 _TOO_LARGE = f"the picture has more than the limit of {MAX_PIXELS:,} pixels"
 
+# Odd metadata is common and harmless. Set once, as `catch_warnings` is not safe across threads.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
 
 def is_picture_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
@@ -24,12 +27,11 @@ def decode_picture(content: bytes | None) -> Image.Image:
     if content is None:
         return Image.new("RGB", (1, 1), "white")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
-            if picture.width * picture.height > MAX_PIXELS:
-                raise RowError(_TOO_LARGE)
-            ImageOps.exif_transpose(picture, in_place=True)
-            return _to_rgb(picture)
+        picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if picture.width * picture.height > MAX_PIXELS:
+            raise RowError(_TOO_LARGE)
+        ImageOps.exif_transpose(picture, in_place=True)
+        return _to_rgb(picture)
     except Image.DecompressionBombError:
         raise RowError(_TOO_LARGE) from None
     except Image.UnidentifiedImageError:

@@ -3,14 +3,14 @@
 import html
 import json
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ftfy
 import numpy as np
 from PIL import Image
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from memeray.data.pictures import decode_picture
 from memeray.data.rows import Meme
@@ -19,26 +19,45 @@ from memeray.errors import UserError
 Example = dict[str, np.ndarray]
 """One row's model inputs, unpadded."""
 
-Preprocessor = Callable[[Meme], Example]
-
-VILT_SHORT_SIDE = 256
-
 _VILT_TOKENS = 40
 # Far past any model's token limit, and keeps a megabyte of text from costing seconds.
-_MAX_CHARACTERS = 10_000
+_CHARACTERS_READ = 10_000
 _MAX_ASPECT = 50
+
+
+class Preprocessor(Protocol):
+    max_tokens: int
+
+    def __call__(self, meme: Meme) -> Example: ...
+
+    def cuts(self, meme: Meme) -> bool:
+        """Whether its text is longer than `max_tokens`."""
+
+
+def by_length(lengths: Sequence[int], spare: int) -> list[list[int]]:
+    """Places among `lengths`, in groups that each need at most `spare` tokens of padding."""
+    groups: list[list[int]] = []
+    padding = 0
+    for place in np.argsort(lengths, kind="stable")[::-1].tolist():
+        if not groups or (padding := padding + lengths[groups[-1][0]] - lengths[place]) > spare:
+            groups.append([])
+            padding = 0
+        groups[-1].append(place)
+    return groups
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     return json.loads((folder / name).read_bytes())
 
 
-def load_tokenizer(folder: Path, max_tokens: int) -> Tokenizer:
+def load_tokenizer(folder: Path, max_tokens: int | None = None) -> Tokenizer:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     # A caption that spells out [SEP] or [MASK] is text, not a control token.
     tokenizer.encode_special_tokens = True
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max_tokens)
+    tokenizer.no_truncation()
+    if max_tokens:
+        tokenizer.enable_truncation(max_tokens)
     return tokenizer
 
 
@@ -46,6 +65,22 @@ def token_id(tokenizer: Tokenizer, token: str) -> int:
     if (found := tokenizer.token_to_id(token)) is None:
         raise UserError(f"The backbone's tokenizer.json has no {token} token. Use the one that the model came with.")
     return found
+
+
+def mask_id(folder: Path) -> int:
+    specials = _specials(load_tokenizer(folder))
+    if not (found := [number for number, token in specials.items() if token in ("[MASK]", "<mask>")]):
+        raise UserError("The backbone's tokenizer.json has no mask token, which DAPT needs. dapt.epochs=0 skips it.")
+    return found[0]
+
+
+def _specials(tokenizer: Tokenizer) -> dict[int, str]:
+    return {number: token.content for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+
+
+def _words(ids: list[int], special_ids: list[int]) -> Example:
+    tokens = np.array(ids, dtype=np.int32)
+    return {"tokens": tokens, "maskable": ~np.isin(tokens, special_ids)}
 
 
 def vilt_size(width: int, height: int, short_side: int, patch: int) -> tuple[int, int]:
@@ -62,24 +97,25 @@ def vilt_size(width: int, height: int, short_side: int, patch: int) -> tuple[int
 class ViltPreprocessor:
     """Gives `tokens` [length], `maskable` [length] and `pixels` [height, width, 3] in 8 bits."""
 
-    def __init__(self, folder: Path, short_side: int | None) -> None:
+    def __init__(self, folder: Path, short_side: int) -> None:
         config = read_config(folder, "config.json")
-        self.short_side = short_side or VILT_SHORT_SIDE
+        self.short_side = short_side
         self.patch = config["patch_size"]
-        self.tokenizer = load_tokenizer(folder, min(_VILT_TOKENS, config["max_position_embeddings"]))
-        added = self.tokenizer.get_added_tokens_decoder()
-        self.special_ids = [number for number, token in added.items() if token.special]
-        self.mask_id = token_id(self.tokenizer, "[MASK]")
+        self.max_tokens = min(_VILT_TOKENS, config["max_position_embeddings"])
+        self.tokenizer = load_tokenizer(folder, self.max_tokens)
+        self.special_ids = list(_specials(self.tokenizer))
 
     def __call__(self, meme: Meme) -> Example:
         picture = decode_picture(meme.image)
         size = vilt_size(*picture.size, self.short_side, self.patch)
-        tokens = np.array(self.tokenizer.encode(meme.text[:_MAX_CHARACTERS]).ids, dtype=np.int32)
-        return {
-            "tokens": tokens,
-            "maskable": ~np.isin(tokens, self.special_ids),
-            "pixels": np.array(picture.resize(size, Image.Resampling.BICUBIC)),
-        }
+        pixels = np.array(picture.resize(size, Image.Resampling.BICUBIC))
+        return _words(self._encode(meme).ids, self.special_ids) | {"pixels": pixels}
+
+    def cuts(self, meme: Meme) -> bool:
+        return bool(self._encode(meme).overflowing)
+
+    def _encode(self, meme: Meme) -> Encoding:
+        return self.tokenizer.encode(meme.text[:_CHARACTERS_READ])
 
 
 _NO_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
@@ -110,17 +146,23 @@ class ClipPreprocessor:
         ):
             raise UserError(f"{folder} prepares its inputs in a way that memeray lacks. Use a CLIP or SigLIP model.")
         self.clean = _CLIP_CLEANERS[cleaner]
-        context = text.get("context_length", 77)
+        self.max_tokens = context = text.get("context_length", 77)
         self.tokenizer = load_tokenizer(folder, context)
-        self.tokenizer.enable_padding(length=context, pad_id=self._pad_id(folder) if has_own_tokenizer else 0)
+        self.pad_id = self._pad_id(folder) if has_own_tokenizer else 0
+        self.tokenizer.enable_padding(length=context, pad_id=self.pad_id)
 
     def __call__(self, meme: Meme) -> Example:
-        text = html.unescape(html.unescape(ftfy.fix_text(meme.text[:_MAX_CHARACTERS])))
-        tokens = self.tokenizer.encode(" ".join(self.clean(text).split())).ids
         return {
-            "tokens": np.array(tokens, dtype=np.int32),
+            "tokens": np.array(self._encode(meme).ids, dtype=np.int32),
             "pixels": np.array(self._resize(decode_picture(meme.image))),
         }
+
+    def cuts(self, meme: Meme) -> bool:
+        return bool(self._encode(meme).overflowing)
+
+    def _encode(self, meme: Meme) -> Encoding:
+        text = html.unescape(html.unescape(ftfy.fix_text(meme.text[:_CHARACTERS_READ])))
+        return self.tokenizer.encode(" ".join(self.clean(text).split()))
 
     def _pad_id(self, folder: Path) -> int:
         token = read_config(folder, "tokenizer_config.json")["pad_token"]
@@ -142,10 +184,23 @@ def _centre(picture: Image.Image, width: int, height: int) -> Image.Image:
 
 
 class TextPreprocessor:
-    """Gives `tokens` [length]."""
+    """Gives `tokens` [length] and `maskable` [length]. A long text loses its middle, as people conclude at the end."""
 
-    def __init__(self, folder: Path, max_tokens: int = 128) -> None:
-        self.tokenizer = load_tokenizer(folder, max_tokens)
+    def __init__(self, folder: Path, max_tokens: int) -> None:
+        # RoBERTa and its like keep their first two positions for padding.
+        positions = read_config(folder, "config.json").get("max_position_embeddings", 2**20) - 2
+        self.max_tokens = min(max_tokens, positions)
+        self.tokenizer = load_tokenizer(folder)
+        self.special_ids = list(_specials(self.tokenizer))
 
     def __call__(self, meme: Meme) -> Example:
-        return {"tokens": np.array(self.tokenizer.encode(meme.text[:_MAX_CHARACTERS]).ids, dtype=np.int32)}
+        ids, first = self._encode(meme), 3 * self.max_tokens // 8
+        return _words(ids[:first] + ids[first:][first - self.max_tokens :], self.special_ids)
+
+    def cuts(self, meme: Meme) -> bool:
+        return len(self._encode(meme)) > self.max_tokens
+
+    def _encode(self, meme: Meme) -> list[int]:
+        text, most = meme.text, max(_CHARACTERS_READ, 10 * self.max_tokens)
+        # A tokenizer that adds no token of its own would leave an empty text with nothing to average.
+        return self.tokenizer.encode(text[:most] + text[most:][-most:]).ids or [0]

@@ -7,21 +7,35 @@ from pathlib import PurePosixPath
 
 from memeray.config.settings import Data
 from memeray.data.exports import from_folders, from_tables, split_named_in
-from memeray.data.files import UNREADABLE, Files, Folder, open_files
-from memeray.data.layouts import LAYOUTS
+from memeray.data.files import Files, Folder, open_files
+from memeray.data.labels import plain_label
+from memeray.data.layouts import MEME_LAYOUTS
 from memeray.data.pictures import is_picture_name
-from memeray.data.source import Source
+from memeray.data.source import Source, reading_annotations
 from memeray.data.tables import is_table
+from memeray.data.text_layouts import TEXT_LAYOUTS
 from memeray.errors import UserError
 from memeray.store.location import Location
+
+_LAYOUTS = (*MEME_LAYOUTS, *TEXT_LAYOUTS)
 
 
 def open_source(uri: str, settings: Data | None = None, labelled: bool = True) -> Source:
     """Unless `labelled`, the labels of tables and folders are not read, so nothing need say what they mean."""
-    try:
-        return _recognise(uri, settings or Data(), labelled)
-    except UNREADABLE as error:
-        raise UserError(f"Cannot read the annotations of {uri}: {error}.") from None
+    settings = settings or Data()
+    with reading_annotations(uri):
+        source = _recognise(uri, settings, labelled)
+    if (
+        labelled
+        and settings.classes
+        and list(map(plain_label, settings.classes)) != list(map(plain_label, source.classes))
+    ):
+        raise UserError(
+            f"The classes of {source.layout} are {', '.join(source.classes)}, not {', '.join(settings.classes)}."
+        )
+    if source.layout == "folders" and not settings.reads_pictures:
+        raise UserError(f"{uri} has only pictures, and the model reads only text. data.ocr=true reads their words.")
+    return source if settings.reads_pictures else source.without_pictures()
 
 
 def with_columns_of(other: Data, settings: Data, uri: str) -> Data:
@@ -42,20 +56,21 @@ def _recognise(uri: str, settings: Data, labelled: bool) -> Source:
     # Archives and downloads usually put one folder above the dataset.
     levels = [[top], [own for own in top.subfolders() if not _is_hidden(PurePosixPath(str(own)).name)]]
     for candidates in () if settings.describes_a_table else levels:
-        found = [(files, layout) for files in candidates for layout in LAYOUTS if layout.is_in(files)]
+        found = [(files, layout) for files in candidates for layout in _LAYOUTS if layout.is_in(files)]
         if found:
             _require_one(top, [f"{layout.name} in {files}" for files, layout in found])
             ((files, layout),) = found
             annotations = tuple(f"{files}/{name}" for name in layout.split_files.values())
-            return Source(
-                layout.name, layout.classes, files, partial(layout.read, files, layout.splits_in(files)), annotations
-            )
+            read = partial(layout.read, files, layout.splits_in(files))
+            return Source(layout.name, layout.classes, files, read, annotations, {}, layout.overlaid)
     for candidates in levels:
         if tables := [(files, names) for files in candidates if (names := list(filter(is_table, _visible(files))))]:
             _require_one(top, [f"tables in {files}" for files, _ in tables])
             return from_tables(tables[0][0], _splits_of(*tables[0]), settings, labelled)
     if pictures := list(filter(is_picture_name, _visible(top, recursive=True))):
         return from_folders(top, pictures, settings, labelled)
+    if names := [layout.name for level in levels for files in level for layout in _LAYOUTS if layout.is_in(files)]:
+        raise UserError(f"{top} holds {names[0]}, whose columns and classes are fixed. Leave those settings unset.")
     raise UserError(
         f"{top} is in no layout that memeray reads. It has no CSV, TSV, JSON Lines or Parquet file, and no pictures."
     )

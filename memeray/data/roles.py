@@ -2,19 +2,16 @@
 
 import pandas as pd
 
+from memeray.data.rows import TEST_SPLITS, VALIDATION_SPLITS
 from memeray.errors import UserError
 
 TRAIN, VAL, HELD_OUT = "train", "val", "held_out"
 
-_VALIDATION_SPLITS = ("val", "valid", "validation", "dev", "dev_seen", "dev_unseen")
-_TEST_SPLITS = ("test", "test_seen", "test_unseen")
 _VALIDATION_SHARE = 0.1
-
-SPLITS = ("train", *_VALIDATION_SPLITS, *_TEST_SPLITS)
 
 
 def validation_split(index: pd.DataFrame) -> str | None:
-    return _first_labelled(index, _VALIDATION_SPLITS, more_than=0)
+    return _first_labelled(index, VALIDATION_SPLITS, more_than=0)
 
 
 def _first_labelled(index: pd.DataFrame, splits: tuple[str, ...], more_than: float) -> str | None:
@@ -26,7 +23,7 @@ def assign_roles(index: pd.DataFrame, holdout: float) -> pd.DataFrame:
     """The labelled rows that have a role, with a `role` column."""
     rows = index[index["label"].notna()].astype({"label": "int64"})
     # A few stray labels must not make an unlabelled test split the whole held-out set.
-    test_split = _first_labelled(index, _TEST_SPLITS, more_than=0.5)
+    test_split = _first_labelled(index, TEST_SPLITS, more_than=0.5)
     val_split = validation_split(rows)
     role = rows["split"].map({"train": TRAIN, val_split: VAL, test_split: HELD_OUT})
     for lacking, given, share in ((HELD_OUT, test_split, holdout), (VAL, val_split, _VALIDATION_SHARE)):

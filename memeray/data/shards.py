@@ -41,17 +41,22 @@ class Shards:
     fingerprint: str
     """Of the rows' content and labels. Later stages depend on this, so a moved or re-unpacked source reruns none."""
     classes: tuple[str, ...]
+    ocr: Location | None = None
+    """Holds a file for each shard, whose one column replaces the shard's `ocr`."""
 
     def index(self) -> pd.DataFrame:
         """`split`, `id`, `label` (missing when unlabelled), `fingerprint` and `shard` of every row."""
         return (self.folder / "index.parquet").read_table().to_pandas()
 
-    def read(self, shard: str) -> pa.Table:
-        return (self.folder / shard).read_table()
+    def read(self, shard: str, columns: list[str] | None = None) -> pa.Table:
+        table = (self.folder / shard).read_table(columns)
+        if self.ocr and "ocr" in table.column_names:
+            return table.set_column(table.column_names.index("ocr"), "ocr", (self.ocr / shard).read_table()["ocr"])
+        return table
 
     def take(self, shard: str, wanted: pd.DataFrame, columns: list[str] | None = None) -> pa.Table:
         """The `wanted` rows of one shard, in that order."""
-        table = (self.folder / shard).read_table(columns and [*KEY, *columns])
+        table = self.read(shard, columns and [*KEY, *columns])
         return table.take(positions(wanted, table.select(KEY).to_pandas()))
 
     def look_up(self, wanted: pd.DataFrame, columns: list[str]) -> pa.Table:

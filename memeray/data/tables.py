@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memeray.data.files import Files
+from memeray.data.rows import MAX_CHARACTERS
 from memeray.errors import RowError, UserError
 
 Entry = dict[str, Any]
@@ -21,12 +22,12 @@ HeaderScore = Callable[[list[str]], int]
 """How many of these cells are names of columns. 0 if they cannot be the header."""
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-MAX_LINE_CHARACTERS = 1_000_000
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_THE_HEADER = 20
 _QUOTED = re.compile(r'"([^"]|"")*"')
-_NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
+NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
 
 
 def is_table(name: str) -> bool:
@@ -36,14 +37,14 @@ def is_table(name: str) -> bool:
 def read_table(files: Files, name: str, header_score: HeaderScore) -> Iterator[Row]:
     if name.lower().endswith(".parquet"):
         return _parquet(files, name)
-    return _separated(files, name, header_score) if name.lower().endswith("sv") else _json_lines(files, name)
+    return _separated(files, name, header_score) if name.lower().endswith("sv") else json_lines(files, name)
 
 
 def parse_entry(content: bytes | str) -> Entry:
     try:
         entry = json.loads(content)
     except UnicodeDecodeError:
-        raise RowError(_NOT_UTF8) from None
+        raise RowError(NOT_UTF8) from None
     except (ValueError, RecursionError) as error:
         raise RowError(f"not valid JSON ({getattr(error, 'msg', 'too long or too deep')})") from None
     if not isinstance(entry, dict):
@@ -51,28 +52,26 @@ def parse_entry(content: bytes | str) -> Entry:
     return entry
 
 
-def _lines(files: Files, name: str) -> Iterator[str]:
+def text_lines(files: Files, name: str, keeps_bad_bytes: bool = False) -> Iterator[str]:
     # Bad bytes pass the decoder, which reads ahead, so that the message can name their own line.
     with io.TextIOWrapper(files.open(name), "utf-8-sig", errors="surrogateescape", newline="") as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise UserError(
-                    f"{name}, line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
-                )
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise UserError(f"{name}, line {number}: {_NOT_UTF8}.") from None
+        for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), start=1):
+            if len(line) > MAX_CHARACTERS:
+                raise UserError(f"{name}, line {number} is longer than the limit of {MAX_CHARACTERS:,} characters.")
+            if not keeps_bad_bytes and _BAD_BYTE.search(line):
+                raise UserError(f"{name}, line {number}: {NOT_UTF8}.")
             yield line
 
 
-def _json_lines(files: Files, name: str) -> Iterator[Row]:
-    for number, line in enumerate(_lines(files, name), start=1):
+def json_lines(files: Files, name: str) -> Iterator[Row]:
+    for number, line in enumerate(text_lines(files, name, keeps_bad_bytes=True), start=1):
         # Files joined end to end keep their byte-order marks.
         line = line.strip().removeprefix("\ufeff")
         if number == 1 and line.startswith("["):
             raise UserError(f"{name} is one JSON array. Save it as JSON Lines, with one object on each line.")
-        if line:
+        if _BAD_BYTE.search(line):
+            yield f"{name}, line {number}", RowError(NOT_UTF8)
+        elif line:
             try:
                 yield f"{name}, line {number}", parse_entry(line)
             except RowError as error:
@@ -89,17 +88,17 @@ def _parquet(files: Files, name: str) -> Iterator[Row]:
 
 
 def _separated(files: Files, name: str, header_score: HeaderScore) -> Iterator[Row]:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    top = list(itertools.islice(_lines(files, name), _LINES_ABOVE_THE_HEADER + 1))
+    csv.field_size_limit(MAX_CHARACTERS)
+    top = list(itertools.islice(text_lines(files, name), _LINES_ABOVE_THE_HEADER + 1))
     if not any(map(str.strip, top)):
         return
     above, separator, header = _find_header(top, name, header_score)
     # TSV often has no quoting, so that a caption's own quotes would join the lines between them into one row.
     is_by_line = separator == "\t" and all(
         line.count("\t") == top[above].count("\t") or not line.strip()
-        for line in itertools.islice(_lines(files, name), above, None)
+        for line in itertools.islice(text_lines(files, name), above, None)
     )
-    rest = itertools.islice(_lines(files, name), above + 1, None)
+    rest = itertools.islice(text_lines(files, name), above + 1, None)
     reader = _reader(map(_with_quotes_closed, rest) if is_by_line else rest, separator)
     while True:
         origin = f"{name}, line {above + 2 + reader.line_num}"

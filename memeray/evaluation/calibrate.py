@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 from sklearn.metrics import precision_recall_curve
 
 from memeray.inference.calibration import Calibration, margins
 
 
 def fit_calibration(labels: np.ndarray, logits: np.ndarray) -> Calibration:
+    if logits.shape[1] > 2:
+        return _scale_and_offsets(labels, logits.astype(np.float64))
     calibration = Calibration(*_platt(labels, margins(logits)))
     return replace(calibration, threshold=_best_threshold(labels, calibration.probabilities(logits)))
 
@@ -28,6 +30,22 @@ def _platt(labels: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
 
     slope, intercept = minimize(loss_and_gradient, [1, 0], jac=True, bounds=[(1e-2, None), (None, None)], tol=1e-12).x
     return float(slope / spread), float(intercept - slope * centre / spread)
+
+
+def _scale_and_offsets(labels: np.ndarray, logits: np.ndarray) -> Calibration:
+    """The same for more classes. The offsets take back what the class weights gave to the rare ones."""
+    classes = logits.shape[1]
+    targets = (np.eye(classes)[labels] * len(labels) + 1) / (len(labels) + classes)
+    spread = logits.std(axis=1).mean() or 1.0
+
+    def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        likelihoods = log_softmax(parameters[0] * logits / spread + parameters[1:], axis=1)
+        errors = (np.exp(likelihoods) - targets) / len(labels)
+        return -np.sum(targets * likelihoods) / len(labels), np.r_[np.sum(errors * logits) / spread, errors.sum(axis=0)]
+
+    bounds = [(1e-2, None)] + [(None, None)] * classes
+    slope, *offsets = minimize(loss_and_gradient, [1] + [0] * classes, jac=True, bounds=bounds, tol=1e-12).x.tolist()
+    return Calibration(float(slope / spread), offsets)
 
 
 def _best_threshold(labels: np.ndarray, probabilities: np.ndarray) -> float:

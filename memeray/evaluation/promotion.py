@@ -8,7 +8,15 @@ import pandas as pd
 
 from memeray.config.settings import Promote
 from memeray.data.slices import slices
-from memeray.evaluation.metrics import RESAMPLES, auroc, calibration_error, interval, resampled_aurocs
+from memeray.evaluation.metrics import (
+    RESAMPLES,
+    auroc,
+    calibration_error,
+    interval,
+    margins_in,
+    outcomes,
+    resampled_aurocs,
+)
 
 _FEWEST_IN_SLICE = 10
 
@@ -24,17 +32,17 @@ class Gate:
 def judge(challenger: pd.DataFrame, champion: pd.DataFrame | None, columns: pd.DataFrame, rule: Promote) -> list[Gate]:
     """From two `score_table`s and the slice columns of the same rows. Promotion needs every gate to pass."""
     labels = challenger["label"].to_numpy()
-    rows, rarer, each = len(labels), int(np.bincount(labels, minlength=2).min()), max(1, rule.min_rows // 10)
+    rows, rarer, each = len(labels), _rarest_class(challenger), max(1, rule.min_rows // 10)
     finding = f"{rows:,} unseen held-out memes, {rarer:,} of the rarer class; {rule.min_rows:,} and {each:,} are needed"
     gates = [Gate("rows", rows >= rule.min_rows and rarer >= each, finding, {"rows": rows, "rarer_class": rarer})]
     if not gates[0].passed:
         return gates
 
-    area = auroc(labels, challenger["margin"].to_numpy())
+    area = auroc(labels, margins_in(challenger))
     gates.append(
         Gate("floor", area >= rule.min_auroc, f"AUROC {area:.3f}; the floor is {rule.min_auroc}", {"auroc": area})
     )
-    error = calibration_error(labels, challenger["probability"].to_numpy())
+    error = calibration_error(outcomes(challenger), challenger["probability"].to_numpy())
     finding = f"calibration error {error:.3f}; the ceiling is {rule.max_calibration_error}"
     gates.append(Gate("calibration", error <= rule.max_calibration_error, finding, {"calibration_error": error}))
     if champion is not None:
@@ -47,10 +55,16 @@ def judge(challenger: pd.DataFrame, champion: pd.DataFrame | None, columns: pd.D
     return gates
 
 
+def _rarest_class(scores: pd.DataFrame) -> int:
+    """How many rows it has."""
+    (classes,) = margins_in(scores).shape[1:] or (2,)
+    return int(np.bincount(scores["label"], minlength=classes).min())
+
+
 def auroc_gain(challenger: pd.DataFrame, champion: pd.DataFrame) -> dict[str, Any]:
     """With the 95% interval of a paired bootstrap."""
     labels = challenger["label"].to_numpy()
-    new, old = challenger["margin"].to_numpy(), champion["margin"].to_numpy()
+    new, old = margins_in(challenger), margins_in(champion)
     low, high = interval(resampled_aurocs(labels, new) - resampled_aurocs(labels, old))
     return {"metric": "AUROC", "gain": auroc(labels, new) - auroc(labels, old), "low": low, "high": high}
 
@@ -73,8 +87,8 @@ def _slices(challenger: pd.DataFrame, champion: pd.DataFrame, columns: pd.DataFr
             continue
         compared += 1
         new, old = challenger.iloc[own], champion.iloc[own]
-        has_both_classes = np.bincount(new["label"], minlength=2).min() >= _FEWEST_IN_SLICE
-        for gain in (_accuracy_gain(new, old), *([auroc_gain(new, old)] if has_both_classes else [])):
+        has_every_class = _rarest_class(new) >= _FEWEST_IN_SLICE
+        for gain in (_accuracy_gain(new, old), *([auroc_gain(new, old)] if has_every_class else [])):
             if gain["gain"] < -rule.max_slice_drop and gain["high"] < 0:
                 drops.append({"column": name[:100], "value": value[:100], "rows": len(own)} | gain)
     figures = {"columns": [name[:100] for name in columns][:20], "compared": compared, "drops": len(drops)}

@@ -30,6 +30,10 @@ class Backbone(nn.Module):
         """Run the part that no training changes. `forward` takes the result."""
         return examples
 
+    def embeddings(self, examples: list[Example]) -> list[Example]:
+        """For the teacher, from examples that have been through `precompute`."""
+        raise NotImplementedError
+
     def is_tunable(self, parameter_name: str) -> bool:
         """Whether the parameter lies above that part, on the way to the features."""
         return True
@@ -62,6 +66,10 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
 
-def stack(examples: Sequence[Example], name: str, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.stack([example[name] for example in examples])).to(device)
+def from_array(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array).to(device)
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
+
+
+def stack(examples: Sequence[Example], name: str, device: torch.device) -> Tensor:
+    return from_array(np.stack([example[name] for example in examples]), device)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import open_clip
 import torch
-from transformers import BertTokenizer, ViltConfig, ViltForMaskedLM
+from transformers import BertConfig, BertForMaskedLM, BertTokenizer, ViltConfig, ViltForMaskedLM
 
 from memeray.models.backbone import save_tensors
 from memeray.models.hub import OPEN_CLIP
@@ -33,6 +33,19 @@ def write_small_vilt(folder: Path, words: Sequence[str], width: int = 128, block
         initializer_range=0.1,
     )
     ViltForMaskedLM(config).save_pretrained(folder)
+
+
+def write_small_bert(folder: Path, words: Sequence[str], width: int = 64) -> None:
+    torch.manual_seed(0)
+    config = BertConfig(
+        vocab_size=write_tokenizer(folder, words),
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        initializer_range=0.1,
+    )
+    BertForMaskedLM(config).save_pretrained(folder)
 
 
 def write_small_clip(folder: Path, words: Sequence[str], width: int = 64) -> None:

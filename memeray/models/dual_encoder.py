@@ -15,7 +15,7 @@ from memeray.models.attention import Packing, attend, attend_from_one
 from memeray.models.backbone import Backbone, stack, to_array
 from memeray.models.heads import side_by_side
 from memeray.models.hub import OPEN_CLIP
-from memeray.models.linear import linear
+from memeray.models.linear import pack_when_frozen
 from memeray.models.towers import image_tower, text_tower
 
 
@@ -27,15 +27,16 @@ def _load_clip(folder: Path, side: int | None = None) -> Any:
 class DualEncoder(Backbone):
     """With `top_blocks`, `precompute` runs all but that many blocks of each tower; with 0, it gives embeddings."""
 
-    def __init__(self, folder: Path, top_blocks: int | None, side: int | None = None) -> None:
+    def __init__(
+        self, folder: Path, top_blocks: int | None, side: int | None = None, packs_attention: bool = True
+    ) -> None:
         super().__init__(folder)
         self.clip = _load_clip(folder, side)
         self.top_blocks, self.side = top_blocks, side
         self.width = 2 * read_config(folder, OPEN_CLIP.config)["model_cfg"]["embed_dim"]
-        for module in self.clip.modules():
-            if type(module) is nn.Linear:
-                module.forward = partial(_forward_linear, module)  # type: ignore[method-assign]
-            elif type(module) is Attention and type(module.q_norm) is nn.Identity and module.gate is None:
+        pack_when_frozen(self.clip)
+        for module in self.clip.modules() if packs_attention else ():
+            if type(module) is Attention and type(module.q_norm) is nn.Identity and module.gate is None:
                 module.forward = partial(_forward_attention, module)  # type: ignore[method-assign]
             elif type(module) is AttentionPoolLatent and _is_plain(module):
                 module.forward = partial(_forward_pooling, module)  # type: ignore[method-assign]
@@ -50,18 +51,23 @@ class DualEncoder(Backbone):
             dtype = torch.bfloat16 if torch.is_autocast_enabled(self.device.type) else torch.float32
             image = image_tower(self.clip).below(pixels, self.top_blocks).to(dtype)
             text = text_tower(self.clip).below(tokens, self.top_blocks).to(dtype)
-        rows = zip(examples, to_array(image), to_array(text), strict=True)
-        return [{"tokens": example["tokens"], "image": image, "text": text} for example, image, text in rows]
+        return _rows(examples, image, text)
+
+    def embeddings(self, examples: list[Example]) -> list[Example]:
+        return _rows(examples, *(own.float() for own in self._embed(examples)))
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
+        return side_by_side(*self._embed(examples))
+
+    def _embed(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         tokens = self._tokens(examples)
         if self.top_blocks is None:
-            return side_by_side(self.clip.encode_image(self._pixels(examples)), self.clip.encode_text(tokens))
+            return self.clip.encode_image(self._pixels(examples)), self.clip.encode_text(tokens)
         image, text = stack(examples, "image", self.device), stack(examples, "text", self.device)
         if self.top_blocks:
             image = image_tower(self.clip).above(image, tokens, self.top_blocks)
             text = text_tower(self.clip).above(text, tokens, self.top_blocks)
-        return side_by_side(image, text)
+        return image, text
 
     def is_tunable(self, parameter_name: str) -> bool:
         if self.side and parameter_name in ("clip.visual.positional_embedding", "clip.visual.trunk.pos_embed"):
@@ -82,13 +88,18 @@ class DualEncoder(Backbone):
         return stack(examples, "tokens", self.device).long()
 
     def _pixels(self, examples: Sequence[Example]) -> Tensor:
-        pixels = stack(examples, "pixels", self.device) / 255
+        return self.normalised(stack(examples, "pixels", self.device))
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """From [batch, side, side, 3] in 8 bits."""
+        pixels = pixels.float() / 255
         mean, deviation = (pixels.new_tensor(self.clip.visual.preprocess_cfg[name]) for name in ("mean", "std"))
         return ((pixels - mean) / deviation).permute(0, 3, 1, 2)
 
 
-def _forward_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    return linear(inputs, layer)
+def _rows(examples: list[Example], image: Tensor, text: Tensor) -> list[Example]:
+    rows = zip(examples, to_array(image), to_array(text), strict=True)
+    return [{"tokens": example["tokens"], "image": image, "text": text} for example, image, text in rows]
 
 
 def _forward_attention(layer: Attention, states: Tensor, attn_mask: None = None, is_causal: bool = False) -> Tensor:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from memeray.config.settings import Architecture
 from memeray.data.preprocessing import ClipPreprocessor, Preprocessor, TextPreprocessor, ViltPreprocessor
+from memeray.models.hub import OPEN_CLIP, TRANSFORMERS, Format
 
 if TYPE_CHECKING:
     from memeray.models.backbone import Backbone
@@ -13,22 +14,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Encoder:
-    architecture: Architecture | Literal["text"]
+    architecture: Architecture
     short_side: int | None = None
     top_blocks: int | None = None
     """Blocks above the part that is frozen and computed once. 0 leaves only embeddings; None freezes nothing."""
+    max_tokens: int | None = None
 
     @property
     def has_frozen_part(self) -> bool:
         return self.top_blocks is not None
 
+    @property
+    def format(self) -> Format:
+        return OPEN_CLIP if self.architecture == "dual_encoder" else TRANSFORMERS
+
     def settings(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {name: value for name, value in vars(self).items() if name != "max_tokens" or value}
 
     def preprocessor(self, folder: Path) -> Preprocessor:
         if self.architecture == "vilt":
+            assert self.short_side
             return ViltPreprocessor(folder, self.short_side)
-        return TextPreprocessor(folder) if self.architecture == "text" else ClipPreprocessor(folder, self.short_side)
+        if self.architecture == "text":
+            assert self.max_tokens
+            return TextPreprocessor(folder, self.max_tokens)
+        return ClipPreprocessor(folder, self.short_side)
 
     def load(self, folder: Path) -> "Backbone":
         if self.architecture == "vilt":
@@ -38,7 +48,17 @@ class Encoder:
         if self.architecture == "text":
             from memeray.models.text_encoder import TextEncoder
 
-            return TextEncoder(folder)
+            return TextEncoder(folder, self.top_blocks)
         from memeray.models.dual_encoder import DualEncoder
 
         return DualEncoder(folder, self.top_blocks, self.short_side)
+
+    def load_for_dapt(self, folder: Path) -> "Backbone":
+        """With its masked-language head, and so with `word_logits`."""
+        if self.architecture == "vilt":
+            from memeray.models.vilt import MaskedVilt
+
+            return MaskedVilt(folder)
+        from memeray.models.text_encoder import MaskedText
+
+        return MaskedText(folder)

@@ -4,10 +4,9 @@ import hashlib
 import json
 import re
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import safetensors
 
 from memeray.errors import UserError
 from memeray.store.artifacts import digest
@@ -48,19 +47,19 @@ class Pretrained:
     revision: str
     """The hub's commit, or a fingerprint of the folder's content."""
 
-    def folder(self) -> Path:
+    def folder(self, needs_weights: bool = True) -> Path:
         """On the calling machine, which downloads it if it has not yet."""
         if _HUB_NAME.fullmatch(self.name):
-            return _download(self.name, self.format, self.revision)
+            return _download(self.name, self.format, self.revision, needs_weights)
         return Location(self.name).local()
 
 
-def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:
+def find_pretrained(name: str, format: Format, setting: str, needs_weights: bool = True) -> Pretrained:
     location = Location.parse(name)
     on_hub = not location.is_folder() and _HUB_NAME.fullmatch(name)
     if on_hub:
         try:
-            folder = _download(name, format, None)
+            folder = _download(name, format, None, needs_weights)
         except Exception as error:  # The hub's client lets its HTTP library's own errors through.
             cause = str(error).strip().partition("\n")[0]
             raise UserError(
@@ -72,32 +71,43 @@ def find_pretrained(name: str, format: Format, setting: str) -> Pretrained:
     else:
         raise UserError(f"{setting}={name} is neither a folder nor a name on the Hugging Face hub.")
 
-    weights = format.weights_in(folder) or folder / format.weights[0]
-    for file in (*(folder / name for name in (format.config, *format.tokenizer)), weights):
+    weights = [format.weights_in(folder) or folder / format.weights[0]] * needs_weights
+    for file in (*(folder / name for name in (format.config, *format.tokenizer)), *weights):
         if not file.is_file():
             raise UserError(f"{setting}={name} has no {file.name}. It must be a whole {format.name} model.")
-        if not _is_whole(file):
-            raise UserError(f"{file} is cut short, damaged or only a Git LFS pointer. Download it again.")
+        require_whole(file)
     if on_hub:
         return Pretrained(name, format, folder.name)
-    return Pretrained(str(location), format, fingerprint_files([*descriptions(folder), weights]))
+    return Pretrained(str(location), format, fingerprint_model(folder, format) if needs_weights else "")
+
+
+def require_whole(file: Path) -> None:
+    if not _is_whole(file):
+        raise UserError(f"{file} is cut short, damaged or only a Git LFS pointer. Download it again.")
 
 
 def _is_whole(file: Path) -> bool:
     if file.suffix == ".bin":
         return zipfile.is_zipfile(file)
-    try:
-        if file.suffix == ".json":
+    if file.suffix == ".json":
+        with suppress(ValueError):
             return isinstance(json.loads(file.read_bytes()), dict)
-        with safetensors.safe_open(file, "np"):
-            return True
-    except (ValueError, safetensors.SafetensorError):
         return False
+    # Here, since an exported model runs without it.
+    import safetensors
+
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "np"):
+        return True
+    return False
 
 
 def descriptions(folder: Path) -> list[Path]:
     """A model's files apart from its weights."""
     return sorted(file for pattern in _DESCRIPTIONS for file in folder.glob(pattern))
+
+
+def fingerprint_model(folder: Path, format: Format) -> str:
+    return fingerprint_files([*descriptions(folder), *filter(None, [format.weights_in(folder)])])
 
 
 def fingerprint_files(files: list[Path]) -> str:
@@ -108,9 +118,11 @@ def fingerprint_files(files: list[Path]) -> str:
     return digest(hashes)
 
 
-def _download(name: str, format: Format, revision: str | None) -> Path:
+def _download(name: str, format: Format, revision: str | None, needs_weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
+    if not needs_weights:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(_DESCRIPTIONS)))
     for weights in format.weights:
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*_DESCRIPTIONS, weights]))
         if format.weights_in(folder):

@@ -4,7 +4,7 @@ On a CPU, oneDNN rearranges a weight matrix at every product. A frozen one is re
 bf16 rate from about 720 to about 900 GFLOP/s on two cores.
 """
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -46,6 +46,17 @@ def linear(inputs: Tensor, *layers: nn.Linear, gelu: bool = False) -> Tensor:
             return _ONEDNN._linear_pointwise(inputs, packed.forward, bias, "gelu", [], "none")
         outputs = _FrozenProduct.apply(inputs, bias, packed)
     return F.gelu(outputs) if gelu else outputs
+
+
+def pack_when_frozen(model: nn.Module) -> None:
+    """Send another library's linear layers through `linear`."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return linear(inputs, layer)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -26,6 +26,7 @@ class Vilt(Backbone):
         self.config = read_vilt_config(folder)
         self.width = self.config.hidden_size
         self._load(read_vilt_weights(folder))
+        self.patch: int = self.vilt.embeddings.patch_embeddings.patch_size[0]
 
     def _load(self, weights: dict[str, Tensor]) -> None:
         with torch.device("meta"):
@@ -38,7 +39,7 @@ class Vilt(Backbone):
 
     def encode(self, examples: Sequence[Example], wanted: Sequence[np.ndarray]) -> Tensor:
         """Final states [all wanted positions, width] at each example's `wanted` text positions, in the given order."""
-        patch = self.vilt.embeddings.patch_embeddings.patch_size[0]
+        patch = self.patch
         grids = [(example["pixels"].shape[0] // patch, example["pixels"].shape[1] // patch) for example in examples]
         words = np.array([len(example["tokens"]) for example in examples])
         patches = np.array([rows * columns for rows, columns in grids])
@@ -49,29 +50,44 @@ class Vilt(Backbone):
 
         # Each sequence is its words, the picture's own class token, then its patches.
         places = np.concatenate([_ranges(starts, words), starts + words, _ranges(starts + words + 1, patches)])
-        tokens = torch.cat([self._embed_words(examples, words), *self._embed_pictures(examples, grids, patch)])
+        tokens = torch.cat([self._embed_captions(examples, words), *self._embed_pictures(examples, grids, patch)])
         hidden = tokens.index_select(0, self._tensor(np.argsort(places)))
 
         packing = Packing(lengths[order].tolist(), self.device)
         kept = self._tensor(np.concatenate([start + own for start, own in zip(starts, wanted, strict=True)]))
         *blocks, last = self.vilt.encoder.layer
         for block in blocks:
-            hidden = _feed_forward(block, hidden, _attention(block, hidden, packing))
+            hidden = feed_forward(block, hidden, _attention(block, hidden, packing))
         # Nothing reads the other tokens after the last attention, which saves three quarters of a block.
         context = _attention(last, hidden, packing)
-        return self.vilt.layernorm(_feed_forward(last, hidden[kept], context[kept]))
+        return self.vilt.layernorm(feed_forward(last, hidden[kept], context[kept]))
 
     def save(self, folder: Path, tuned: Mapping[str, Tensor]) -> None:
         original = read_vilt_weights(self.folder)
         weights = {name: tuned[name] if name in tuned else original[name] for name, _ in self.named_parameters()}
         self._write(folder / TRANSFORMERS.weights[0], weights)
 
-    def _embed_words(self, examples: Sequence[Example], lengths: np.ndarray) -> Tensor:
+    def embed_words(self, tokens: Tensor, places: Tensor) -> Tensor:
         text = self.vilt.embeddings.text_embeddings
-        words = text.word_embeddings(self._tensor(np.concatenate([example["tokens"] for example in examples])))
-        places = text.position_embeddings(self._tensor(_ranges(np.zeros_like(lengths), lengths)))
-        modality = self.vilt.embeddings.token_type_embeddings.weight[0]
-        return text.LayerNorm(words + text.token_type_embeddings.weight[0] + places) + modality
+        words = text.word_embeddings(tokens) + text.token_type_embeddings.weight[0] + text.position_embeddings(places)
+        return text.LayerNorm(words) + self.vilt.embeddings.token_type_embeddings.weight[0]
+
+    def class_token(self) -> Tensor:
+        """The picture's, [1, width]."""
+        return self.vilt.embeddings.cls_token[0] + self._picture_places()[0]
+
+    def patch_places(self, grid: tuple[int, int]) -> Tensor:
+        """What each patch of a picture of that many rows and columns has added to it, [patches, width]."""
+        side = int((len(self._picture_places()) - 1) ** 0.5)
+        square = self._picture_places()[1:].view(1, side, side, -1).permute(0, 3, 1, 2)
+        return F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
+
+    def _picture_places(self) -> Tensor:
+        return self.vilt.embeddings.position_embeddings[0] + self.vilt.embeddings.token_type_embeddings.weight[1]
+
+    def _embed_captions(self, examples: Sequence[Example], lengths: np.ndarray) -> Tensor:
+        tokens = np.concatenate([example["tokens"] for example in examples])
+        return self.embed_words(self._tensor(tokens), self._tensor(_ranges(np.zeros_like(lengths), lengths)))
 
     def _embed_pictures(
         self, examples: Sequence[Example], grids: list[tuple[int, int]], patch: int
@@ -85,16 +101,8 @@ class Vilt(Backbone):
         pixels = self._tensor(np.concatenate(cut)).float().div_(127.5).sub_(1)
         projection = embeddings.patch_embeddings.projection
         patches = F.linear(pixels, projection.weight.flatten(1), projection.bias)
-
-        learned = embeddings.position_embeddings[0] + embeddings.token_type_embeddings.weight[1]
-        side = int((len(learned) - 1) ** 0.5)
-        square = learned[1:].view(1, side, side, -1).permute(0, 3, 1, 2)
-        resized = {
-            grid: F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
-            for grid in dict.fromkeys(grids)
-        }
-        class_tokens = (embeddings.cls_token[0] + learned[0]).expand(len(examples), -1)
-        return class_tokens, patches + torch.cat([resized[grid] for grid in grids])
+        resized = {grid: self.patch_places(grid) for grid in dict.fromkeys(grids)}
+        return self.class_token().expand(len(examples), -1), patches + torch.cat([resized[grid] for grid in grids])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
@@ -125,14 +133,20 @@ def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
-def _attention(block: Any, hidden: Tensor, packing: Packing) -> Tensor:
+def attention_inputs(block: Any, hidden: Tensor) -> Tensor:
+    """Queries, keys and values [..., 3, heads, head width]."""
     attention = block.attention.attention
     qkv = linear(block.layernorm_before(hidden), attention.query, attention.key, attention.value)
+    return qkv.unflatten(-1, (3, attention.num_attention_heads, attention.attention_head_size))
+
+
+def _attention(block: Any, hidden: Tensor, packing: Packing) -> Tensor:
+    qkv = attention_inputs(block, hidden)
     with torch.autocast(hidden.device.type, enabled=False):
-        return attend(qkv.unflatten(1, (3, attention.num_attention_heads, -1)), packing).flatten(1)
+        return attend(qkv, packing).flatten(1)
 
 
-def _feed_forward(block: Any, hidden: Tensor, context: Tensor) -> Tensor:
+def feed_forward(block: Any, hidden: Tensor, context: Tensor) -> Tensor:
     hidden = hidden + linear(context, block.attention.output.dense)
     return hidden + linear(
         linear(block.layernorm_after(hidden), block.intermediate.dense, gelu=True), block.output.dense

@@ -1,6 +1,5 @@
 """Plots as SVG pictures that a page can hold."""
 
-import base64
 import io
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,13 +9,11 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from memeray.reports.render import data_uri
+
 _STYLE: Any = {"font.size": 10, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
 GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1}
 """For lines of reference."""
-
-
-def data_uri(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 class Plots(dict[str, str]):

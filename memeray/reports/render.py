@@ -1,8 +1,11 @@
 """Templates, in which users' text is always escaped."""
 
+import base64
+import io
 from typing import Any
 
 import jinja2
+from PIL import Image
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("memeray.reports"),
@@ -29,3 +32,14 @@ _TEMPLATES.filters |= {
 
 def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def picture_uri(picture: Image.Image, longest_side: int) -> str:
+    picture, file = picture.copy(), io.BytesIO()
+    picture.thumbnail((longest_side, longest_side))
+    picture.save(file, "JPEG", comment=b"")
+    return data_uri(file.getvalue(), "image/jpeg")

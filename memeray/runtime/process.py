@@ -1,6 +1,8 @@
 """Within one process: starting torch, a second thread, peak memory."""
 
+import ctypes
 import os
+import platform
 import resource
 import sys
 import threading
@@ -10,14 +12,14 @@ from typing import Any
 
 from memeray.runtime.planning import Resources
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
 
 def start_torch(resources: Resources) -> None:
     if not resources.gpus:
         # Ray leaves a node's GPUs visible to a process that reserved none.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
-
-    from memeray.models.compute import keep_freed_memory
 
     torch.set_num_threads(resources.cpus)
     keep_freed_memory()
@@ -44,3 +46,11 @@ def peak_memory() -> dict[str, float]:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         peaks["peak_gpu_memory_mb"] = torch.cuda.max_memory_allocated() / 2**20
     return peaks
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large block to the kernel, so that every step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from memeray.data.preprocessing import VILT_SHORT_SIDE, read_config
+from memeray.config.settings import TEXT_TOKENS, VILT_SHORT_SIDE, Student
+from memeray.data.preprocessing import Preprocessor, read_config
 from memeray.errors import UserError
 from memeray.models.encoders import Encoder
-from memeray.models.hub import OPEN_CLIP, TRANSFORMERS, Pretrained, find_pretrained
+from memeray.models.hub import Pretrained, find_pretrained
 from memeray.stages.demo import DEMO, demo_models
 from memeray.stages.pipeline import Pipeline, once
 from memeray.store.location import Location
@@ -20,11 +21,14 @@ class Reader:
 
 
 @once
-def _find(pipeline: Pipeline, encoder: Encoder, name: str, setting: str) -> Reader:
+def _find(pipeline: Pipeline, encoder: Encoder, name: str, setting: str, needs_weights: bool = True) -> Reader:
     folder = str(demo_models(pipeline) / encoder.architecture) if name == DEMO else name
-    pretrained = find_pretrained(folder, OPEN_CLIP if encoder.architecture == "dual_encoder" else TRANSFORMERS, setting)
-    if encoder.architecture == "vilt" and read_config(pretrained.folder(), "config.json").get("model_type") != "vilt":
-        raise UserError(f"{setting}={name} is not a ViLT model. Name one, or use another recipe.")
+    pretrained = find_pretrained(folder, encoder.format, setting, needs_weights)
+    is_vilt = read_config(pretrained.folder(needs_weights), encoder.format.config).get("model_type") == "vilt"
+    if is_vilt != (encoder.architecture == "vilt"):
+        raise UserError(
+            f"{setting}={name} is {'' if is_vilt else 'not '}a ViLT model. Name another, or another recipe."
+        )
     return Reader(encoder, pretrained)
 
 
@@ -33,16 +37,31 @@ def absolute_name(name: str) -> str:
     return str(Location.parse(name)) if name != DEMO and Location.parse(name).is_folder() else name
 
 
+def student_encoder(student: Student) -> Encoder:
+    """With its defaults spelt out, so that a saved model does not change when they do."""
+    short_side = student.short_side or (VILT_SHORT_SIDE if student.architecture == "vilt" else None)
+    max_tokens = student.max_tokens or (TEXT_TOKENS if student.architecture == "text" else None)
+    return Encoder(student.architecture, short_side, student.top_blocks, max_tokens)
+
+
 def student_reader(pipeline: Pipeline) -> Reader:
     student = pipeline.settings.student
-    short_side = student.short_side or (VILT_SHORT_SIDE if student.architecture == "vilt" else None)
-    encoder = Encoder(student.architecture, short_side, student.top_blocks)
-    return _find(pipeline, encoder, student.backbone, "student.backbone")
+    return _find(pipeline, student_encoder(student), student.backbone, "student.backbone")
+
+
+def student_preprocessor(pipeline: Pipeline) -> Preprocessor:
+    """For which no weights are downloaded."""
+    student = pipeline.settings.student
+    reader = _find(pipeline, student_encoder(student), student.backbone, "student.backbone", needs_weights=False)
+    return reader.encoder.preprocessor(reader.pretrained.folder(needs_weights=False))
 
 
 def teacher_readers(pipeline: Pipeline) -> list[Reader]:
     teacher = pipeline.settings.teacher
-    readers = [_find(pipeline, Encoder("dual_encoder", top_blocks=0), teacher.backbone, "teacher.backbone")]
+    readers = []
+    if teacher.backbone:
+        readers.append(_find(pipeline, Encoder("dual_encoder", top_blocks=0), teacher.backbone, "teacher.backbone"))
     if teacher.text_encoder and "text" in teacher.members:
-        readers.append(_find(pipeline, Encoder("text", top_blocks=0), teacher.text_encoder, "teacher.text_encoder"))
+        encoder = Encoder("text", top_blocks=0, max_tokens=teacher.max_tokens)
+        readers.append(_find(pipeline, encoder, teacher.text_encoder, "teacher.text_encoder"))
     return readers

@@ -1,26 +1,24 @@
-"""What each command runs, and the object that it prints."""
+"""What each command runs, and the object that it prints. `predict` and `explain` are apart, as they need less."""
 
 from typing import Any
 
 from memeray.config.loading import changed
 from memeray.config.spaces import Space
-from memeray.data.roles import HELD_OUT, TRAIN, VAL, assign_roles
 from memeray.inference.saved import IN_ARTIFACT, SavedModel
 from memeray.stages import dapt as dapt_stage
 from memeray.stages import evaluate as evaluate_stage
-from memeray.stages import ingest as ingest_stage
-from memeray.stages import predict as predict_stage
+from memeray.stages import export as export_stage
 from memeray.stages import promote as promote_stage
 from memeray.stages import soft_labels as soft_labels_stage
 from memeray.stages import student as student_stage
 from memeray.stages import sweep as sweep_stage
 from memeray.stages import teacher as teacher_stage
+from memeray.stages.data_summary import data_summary
 from memeray.stages.evaluation_report import PAGE, evaluation_report
 from memeray.stages.pipeline import Pipeline, once
 from memeray.stages.saved_models import for_judging, open_model
 from memeray.store.artifacts import Artifact
 from memeray.store.inventory import take_inventory
-from memeray.store.location import Location
 from memeray.tracking.champions import roll_back
 from memeray.tracking.registry import register
 
@@ -28,10 +26,7 @@ Output = dict[str, Any]
 
 
 def ingest(pipeline: Pipeline) -> Output:
-    dataset = ingest_stage.ingest(pipeline, pipeline.settings.data.source)
-    artifact, roles = dataset.artifact, assign_roles(dataset.index, pipeline.settings.data.holdout)["role"]
-    counts = {"roles": {role: int((roles == role).sum()) for role in (TRAIN, VAL, HELD_OUT)}}
-    return {"uri": str(artifact.folder)} | _pick(artifact, "splits", "rejected") | artifact.result["summary"] | counts
+    return data_summary(pipeline)
 
 
 def dapt(pipeline: Pipeline) -> Output:
@@ -85,8 +80,10 @@ def rollback(pipeline: Pipeline) -> Output:
     return {"champion": restored.uri, "former_champion": former.uri}
 
 
-def predict(pipeline: Pipeline, model: str, out: Location) -> Output:
-    return {"out": str(out)} | predict_stage.predict(pipeline, open_model(pipeline, model)[0], out)
+def export(pipeline: Pipeline, model: str, int8: bool = False) -> Output:
+    found, name = open_model(pipeline, model)
+    artifact = export_stage.export(for_judging(pipeline, found, name), found, int8)
+    return {"model": str(artifact.folder / IN_ARTIFACT)} | _pick(artifact, "check")
 
 
 def store(pipeline: Pipeline, clean_after_days: float | None) -> Output:

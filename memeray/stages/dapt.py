@@ -1,5 +1,6 @@
-"""DAPT: masked language modelling on memes, from the pretrained ViLT to the student's backbone."""
+"""DAPT: masked language modelling on the users' posts, from the pretrained encoder to the student's backbone."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,15 @@ import pandas as pd
 
 from memeray.config.settings import Settings
 from memeray.data.examples import Examples
-from memeray.data.preprocessing import ViltPreprocessor
+from memeray.data.preprocessing import mask_id
 from memeray.data.roles import TRAIN, assign_roles
 from memeray.data.shards import row_hashes
 from memeray.errors import UserError
-from memeray.models.hub import Pretrained
+from memeray.models.hub import TRANSFORMERS, Pretrained
 from memeray.progress import Report
 from memeray.runtime.feed import RayFeed
 from memeray.runtime.train import train_on_workers
-from memeray.stages.backbones import student_reader
+from memeray.stages.backbones import Reader, student_reader
 from memeray.stages.ingest import ingest
 from memeray.stages.inputs import prepare_inputs
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
@@ -26,13 +27,24 @@ from memeray.store.location import Location
 BACKBONE = "backbone"
 
 
+def _reader(pipeline: Pipeline) -> Reader:
+    """DAPT changes every block, so none is computed ahead."""
+    reader = student_reader(pipeline)
+    return replace(reader, encoder=replace(reader.encoder, top_blocks=None))
+
+
+def adapted_reader(pipeline: Pipeline, adapted: Artifact) -> Reader:
+    pretrained = Pretrained(str(adapted.folder / BACKBONE), TRANSFORMERS, adapted.key)
+    return replace(student_reader(pipeline), pretrained=pretrained)
+
+
 @once
 def dapt_spec(pipeline: Pipeline) -> Spec:
     """Makes the inputs, which its key depends on."""
     settings = pipeline.settings
     if not settings.dapt.epochs:
-        raise UserError("These settings have no DAPT (dapt.epochs=0). It needs ViLT and at least one epoch.")
-    reader, uri = student_reader(pipeline), settings.dapt.data or settings.data.source
+        raise UserError("These settings have no DAPT (dapt.epochs=0). It needs an epoch, and ViLT or a text encoder.")
+    reader, uri = _reader(pipeline), settings.dapt.data or settings.data.source
     rows = digest(corpus_rows(pipeline, uri)["id"].tolist())
     return Spec(
         "dapt",
@@ -45,7 +57,7 @@ def dapt_spec(pipeline: Pipeline) -> Spec:
 
 @once
 def dapt(pipeline: Pipeline) -> Artifact:
-    spec, settings, reader = dapt_spec(pipeline), pipeline.settings, student_reader(pipeline)
+    spec, settings, reader = dapt_spec(pipeline), pipeline.settings, _reader(pipeline)
     uri = spec.names["dapt.data"]
     inputs = prepare_inputs(pipeline, uri, reader)
 
@@ -53,7 +65,7 @@ def dapt(pipeline: Pipeline) -> Artifact:
         examples = Examples.of(corpus_rows(pipeline, uri), inputs.folder)
         if not examples.index["maskable"].any():
             raise UserError(f"No training row of {uri} has a word for DAPT to mask. Skip it with dapt.epochs=0.")
-        training = partial(_train, settings, reader.pretrained, examples, job.folder, job.checkpoint)
+        training = partial(_train, settings, reader, examples, job.folder, job.checkpoint)
         return train_on_workers(training, job.cluster, job.report)
 
     return pipeline.make(spec, build, [inputs])
@@ -73,19 +85,17 @@ def corpus_rows(pipeline: Pipeline, uri: str | None) -> pd.DataFrame:
 
 
 def _train(
-    settings: Settings, pretrained: Pretrained, examples: Examples, out: Location, checkpoint: Location, report: Report
+    settings: Settings, reader: Reader, examples: Examples, out: Location, checkpoint: Location, report: Report
 ) -> dict[str, Any]:
     from memeray.models.bitfit import trainable
-    from memeray.models.vilt import MaskedVilt
     from memeray.training import workers
     from memeray.training.loop import Loop, Rows
     from memeray.training.objectives import MaskedWords
 
-    site, folder = worksite(settings.precision, settings.cluster, checkpoint, report), pretrained.folder()
-    model = site.compute.place(MaskedVilt(folder))
-    mask_id = ViltPreprocessor(folder, settings.student.short_side).mask_id
+    site, folder = worksite(settings.precision, settings.cluster, checkpoint, report), reader.pretrained.folder()
+    model = site.compute.place(reader.encoder.load_for_dapt(folder))
     rows = Rows(np.flatnonzero(examples.index["maskable"]), row_hashes(examples.index), RayFeed(examples))
-    objective = MaskedWords(model, settings.dapt.mask_probability, mask_id)
+    objective = MaskedWords(model, settings.dapt.mask_probability, mask_id(folder))
     position = Loop(objective, rows, settings.dapt, settings.seed, site).run()
     if workers.rank() == 0:
         with (out / BACKBONE).staged_folder() as path:

@@ -1,4 +1,4 @@
-"""The demo's memes and its two small models, made in the store."""
+"""The demo's memes and its small models, made in the store."""
 
 from typing import Any
 
@@ -28,12 +28,13 @@ def demo_models(pipeline: Pipeline) -> Location:
     def build(job: Job) -> dict[str, Any]:
         from transformers.utils import logging
 
-        from memeray.models.demo import write_small_clip, write_small_vilt
+        from memeray.models.demo import write_small_bert, write_small_clip, write_small_vilt
 
         logging.disable_progress_bar()
         with job.folder.staged_folder() as folder:
             write_small_vilt(folder / "vilt", WORDS)
             write_small_clip(folder / "dual_encoder", WORDS)
+            write_small_bert(folder / "text", WORDS)
         return {}
 
-    return pipeline.make(Spec("demo-models", 1), build).folder
+    return pipeline.make(Spec("demo-models", 2), build).folder

@@ -8,16 +8,19 @@ import pandas as pd
 import pyarrow as pa
 
 from memeray.config.settings import Precision
+from memeray.data.labels import plain_label
 from memeray.data.roles import HELD_OUT, TRAIN, VAL, assign_roles
 from memeray.data.rows import KEY
-from memeray.data.shards import positions
+from memeray.data.shards import Shards, positions
 from memeray.errors import UserError
 from memeray.inference.saved import BACKBONE, SavedModel
 from memeray.runtime.batch import Work
 from memeray.stages.decoding import Decoded, Decoder
 from memeray.stages.ingest import ingest
+from memeray.stages.ocr import shards_with_ocr
 from memeray.stages.pipeline import Job, Pipeline
 from memeray.stages.sharing import require_shared
+from memeray.stages.sources import ocr_rule
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
 
@@ -26,12 +29,12 @@ METRICS = "metrics.json"
 
 def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = None) -> Artifact:
     settings = pipeline.settings
-    dataset = ingest(pipeline, settings.data.source)
+    dataset, shards = ingest(pipeline, settings.data.source), shards_for(pipeline, model)
     spec = Spec(
         "evaluate",
         2,
         settings.pick("precision", "data.holdout"),
-        {"data": dataset.shards.fingerprint, "model": model.fingerprint},
+        {"data": shards.fingerprint, "model": model.fingerprint},
         {"model": str(model.folder)} | settings.names("data.source"),
     )
 
@@ -46,7 +49,7 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
         work = Work(
             partial(_Scorer, folder, settings.precision, job.cluster.micro_batch),
             has_model=True,
-            make_decoder=partial(Decoder, dataset.shards, rows[KEY], encoder, lambda: folder.local() / BACKBONE),
+            make_decoder=partial(Decoder, shards, rows[KEY], encoder, lambda: folder.local() / BACKBONE),
         )
         parts = job.map(work, rows.groupby("shard").size().to_dict())
         scored = pd.concat(map(pd.DataFrame, parts.values()))
@@ -65,6 +68,27 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
         return {"metrics": metrics}
 
     return pipeline.make(spec, build, [dataset.artifact, *filter(None, [made_by])])
+
+
+def shards_for(pipeline: Pipeline, model: SavedModel) -> Shards:
+    """The data as the model reads it."""
+    uri = pipeline.settings.data.source
+    needs_pictures = model.description.encoder.architecture != "text" or model.description.ocr
+    if needs_pictures and not pipeline.settings.data.reads_pictures:
+        raise UserError(f"The model in {model.folder} reads pictures, which these settings leave out.")
+    _require_its_classes(model, ingest(pipeline, uri).shards.classes)
+    return shards_with_ocr(pipeline, uri, ocr_rule(pipeline, uri, model_reads=bool(model.description.ocr)))
+
+
+def _require_its_classes(model: SavedModel, classes: tuple[str, ...]) -> None:
+    """Any two are harmless and harmful, whatever their names."""
+    own = model.description.classes
+    if len(own) == 2 < len(classes):
+        raise UserError(
+            f"The model has two classes, and the data {len(classes)}. Say which are harmful: data.positive."
+        )
+    if len(own) > 2 and list(map(plain_label, own)) != list(map(plain_label, classes)):
+        raise UserError(f"The model's classes are {', '.join(own)}, but the data's are {', '.join(classes)}.")
 
 
 def scores_of(evaluation: Artifact) -> pd.DataFrame:

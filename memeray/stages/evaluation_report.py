@@ -7,8 +7,9 @@ from memeray.data.rows import memes_in
 from memeray.data.slices import slice_columns
 from memeray.inference.saved import SavedModel
 from memeray.stages.evaluate import scores_of
-from memeray.stages.ingest import full_name, ingest
+from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline
+from memeray.stages.sources import full_name
 from memeray.store.artifacts import Artifact, Spec
 
 PAGE = "report.html"
@@ -37,5 +38,5 @@ def evaluation_report(pipeline: Pipeline, model: SavedModel, evaluation: Artifac
     # The data's fingerprint leaves out the columns that only slices read, and ingest's key does not.
     inputs = {"evaluate": evaluation.key, "ingest": dataset.artifact.key}
     return pipeline.make(
-        Spec("report", 1, settings.pick("report", "name") | {"data": source}, inputs), build, [evaluation]
+        Spec("report", 2, settings.pick("report", "name") | {"data": source}, inputs), build, [evaluation]
     )

@@ -1,6 +1,5 @@
 """Ingest: a dataset as the user has it, to checked Parquet shards."""
 
-import itertools
 import json
 from collections import Counter
 from dataclasses import dataclass
@@ -10,22 +9,20 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from memeray.config.settings import Data
 from memeray.data.files import Files
-from memeray.data.recognise import open_source, with_columns_of
 from memeray.data.roles import TRAIN, VAL, assign_roles, leaks, require_every_class
-from memeray.data.rows import SCHEMA, Record
+from memeray.data.rows import SCHEMA
 from memeray.data.shards import INDEX_COLUMNS, Shards, read_rows
 from memeray.data.source import Source
 from memeray.errors import UserError
 from memeray.progress import say
 from memeray.runtime.batch import Work
-from memeray.stages.demo import DEMO, demo_memes
 from memeray.stages.pipeline import Job, Pipeline, once
+from memeray.stages.records import read_records, records_in_shards
+from memeray.stages.sources import find_source
 from memeray.store.artifacts import Artifact, Spec, digest
 from memeray.store.location import Location
 
-_ROWS_PER_SHARD = 256
 _MOST_REJECTED = 0.02
 _MOST_KINDS = 10
 _REJECTS = "rejects.jsonl"
@@ -45,22 +42,6 @@ class Dataset:
         return self.shards.index()
 
 
-def full_name(uri: str | None) -> str:
-    """What names the same data from any working folder."""
-    if uri is None:
-        raise UserError("No data is named. Pass --data with the dataset's table, folder or zip.")
-    return uri if uri == DEMO else str(Location.parse(uri))
-
-
-@once
-def find_source(pipeline: Pipeline, uri: str | None, labelled: bool = True) -> Source:
-    """`data.*` describes the task's data. DAPT's corpus has its columns or usual ones, and needs no labels."""
-    name, task = str(demo_memes(pipeline)) if uri == DEMO else full_name(uri), pipeline.settings.data
-    if task.source and full_name(uri) == full_name(task.source):
-        return open_source(name, task, labelled)
-    return open_source(name, with_columns_of(task, Data(), name), labelled=False)
-
-
 @once
 def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
     source = find_source(pipeline, uri)
@@ -70,6 +51,8 @@ def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
         # A misspelt label counts as harmless, and should not do so unseen.
         if len(labels) > 1:
             say(f"ingest: the class {name!r} holds the labels {', '.join(map(repr, labels))}")
+    if len(source.classes) > 2:
+        say(f"ingest: there are {len(source.classes)} classes: {', '.join(map(repr, source.classes))}")
     if rejected := artifact.result["rejected"]:
         say(f"ingest: {rejected:,} unreadable rows were left out; see {artifact.folder / _REJECTS}")
     return Dataset(artifact)
@@ -86,20 +69,10 @@ def labelled_rows(pipeline: Pipeline) -> tuple[Dataset, pd.DataFrame]:
 
 
 def _build(source: Source, job: Job) -> dict[str, Any]:
-    # Annotations go to the workers through the store, so that the driver never holds them all.
-    rows_by_shard: dict[str, int] = {}
-    records = source.records()
-    while chunk := list(itertools.islice(records, _ROWS_PER_SHARD)):
-        name = f"{len(rows_by_shard):06}"
-        (job.folder / f"records/{name}.json").write_bytes(json.dumps(list(map(vars, chunk))).encode())
-        rows_by_shard[name] = len(chunk)
-    if not rows_by_shard:
-        raise UserError(f"{source.files} has no rows: its annotation files are empty.")
-
     work = partial(_write_shard, source.files, job.folder)
-    parts = job.map(Work(lambda: work), rows_by_shard, _shard_file)
+    with records_in_shards(source, job.folder) as rows_by_shard:
+        parts = job.map(Work(lambda: work), rows_by_shard, _shard_file)
     rejects = [reject for part in parts.values() for reject in part["rejects"]]
-    (job.folder / "records").delete()
     (job.folder / _REJECTS).write_bytes(b"".join(json.dumps(reject).encode() + b"\n" for reject in rejects))
     _check_rejects(rejects, sum(rows_by_shard.values()), job.folder)
 
@@ -111,11 +84,16 @@ def _build(source: Source, job: Job) -> dict[str, Any]:
     return {
         "classes": source.classes,
         "fingerprint": digest([source.classes, *(part["content"] for part in parts.values())]),
-        "splits": {name: {"rows": len(labels), "positives": int((labels == 1).sum())} for name, labels in splits},
+        "splits": {name: _balance(labels, source.classes) for name, labels in splits},
         "rejected": len(rejects),
         "summary": source.notes
         | {"unlabelled": int(rows["label"].isna().sum()), "copies": leaks(rows), "rejects": _by_kind(rejects)},
     }
+
+
+def _balance(labels: pd.Series, classes: tuple[str, ...]) -> dict[str, Any]:
+    counts = {name: int((labels == number).sum()) for number, name in enumerate(classes)}
+    return {"rows": len(labels)} | ({"positives": counts[classes[1]]} if len(classes) == 2 else {"classes": counts})
 
 
 def _shard_file(name: str) -> str:
@@ -123,7 +101,7 @@ def _shard_file(name: str) -> str:
 
 
 def _write_shard(files: Files, folder: Location, name: str) -> dict[str, Any]:
-    table, rejects = read_rows(files, [Record(**fields) for fields in (folder / f"records/{name}.json").read_json()])
+    table, rejects = read_rows(files, read_records(folder, name))
     (folder / _shard_file(name)).write_table(table)
     return {
         "index": table.select(INDEX_COLUMNS).to_pydict() | {"shard": [_shard_file(name)] * len(table)},

@@ -1,26 +1,31 @@
 """Inputs: each meme preprocessed, and run through the frozen part of its encoder, once.
 
-For ViLT these are tokens and resized pixels; for a dual-encoder student, the activations under its tuned blocks; for
-the teacher, embeddings.
+For ViLT these are tokens and resized pixels; for a student with `top_blocks`, the activations under its tuned blocks;
+for the teacher, embeddings.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from memeray.config.settings import Precision
-from memeray.data.examples import write_examples
+from memeray.data.examples import Examples, in_batches, write_examples
 from memeray.data.preprocessing import Example
 from memeray.data.roles import validation_split
+from memeray.data.rows import KEY
 from memeray.models.encoders import Encoder
 from memeray.runtime.batch import Work
-from memeray.stages.backbones import Reader
+from memeray.stages.backbones import Reader, student_encoder
 from memeray.stages.decoding import Decoded, Decoder
 from memeray.stages.ingest import ingest
+from memeray.stages.ocr import shards_with_ocr
 from memeray.stages.pipeline import Job, Pipeline, once
+from memeray.stages.sources import ocr_rule
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
 
@@ -29,36 +34,40 @@ from memeray.store.location import Location
 def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader, split: str | None = None) -> Artifact:
     """For `split`, or else the whole training and validation splits, whatever `data.holdout` is."""
     dataset, encoder, settings = ingest(pipeline, uri), reader.encoder, pipeline.settings
-    spec = Spec(
-        _stage_name(encoder),
-        1,
-        encoder.settings()
-        | ({"precision": settings.precision} if encoder.has_frozen_part else {})
-        | ({"split": split} if split else {}),
-        {"data": dataset.shards.fingerprint, "backbone": reader.pretrained.revision},
-        {"data.source": uri, "backbone": reader.pretrained.name},
-    )
+    shards = shards_with_ocr(pipeline, uri, ocr_rule(pipeline, uri))
+
+    def spec_for(encoder: Encoder) -> Spec:
+        return Spec(
+            _stage_name(encoder),
+            1,
+            encoder.settings()
+            | ({"precision": settings.precision} if encoder.has_frozen_part else {})
+            | ({"split": split} if split else {}),
+            {"data": shards.fingerprint, "backbone": reader.pretrained.revision},
+            {"data.source": uri, "backbone": reader.pretrained.name},
+        )
 
     def build(job: Job) -> dict[str, Any]:
         splits = [split] if split else list(filter(None, ["train", validation_split(dataset.index)]))
         rows = dataset.index[dataset.index["split"].isin(splits)]
-        work = Work(
-            partial(_Writer, reader, settings.precision, job.cluster.micro_batch, job.folder),
-            has_model=encoder.has_frozen_part,
-            make_decoder=partial(
-                Decoder, dataset.shards, pd.DataFrame({"split": splits}), encoder, reader.pretrained.folder
-            ),
-        )
+        options = settings.precision, job.cluster.micro_batch, job.folder
+        cut = student_encoder(settings.student)
+        # A teacher on the student's own encoder need not run its lower blocks again.
+        if cut.top_blocks and replace(cut, top_blocks=0) == encoder and (below := pipeline.store.find(spec_for(cut))):
+            work = Work(partial(_Finisher, below.folder, replace(reader, encoder=cut), *options), has_model=True)
+        else:
+            decoder = partial(Decoder, shards, pd.DataFrame({"split": splits}), encoder, reader.pretrained.folder)
+            work = Work(partial(_Writer, reader, *options), encoder.has_frozen_part, decoder)
         parts = job.map(work, rows.groupby("shard").size().to_dict(), _examples_file)
         index = pa.concat_tables(map(pa.table, parts.values()))
         (job.folder / "index.parquet").write_table(index)
         return {"rows": len(index), "bytes": int(index["size"].to_numpy().sum())}
 
-    return pipeline.make(spec, build, [dataset.artifact])
+    return pipeline.make(spec_for(encoder), build, [dataset.artifact])
 
 
 def _stage_name(encoder: Encoder) -> str:
-    if encoder.architecture == "text":
+    if encoder.architecture == "text" and encoder.top_blocks == 0:
         return "text-embeddings"
     return {None: "inputs", 0: "embeddings"}.get(encoder.top_blocks, "activations")
 
@@ -78,13 +87,33 @@ class _Writer:
 
     def __call__(self, shard: str, decoded: Decoded) -> dict[str, list[Any]]:
         keys, examples = decoded
-        return keys | write_examples(self.out, _examples_file(shard), self._precomputed(examples)).to_dict("list")
-
-    def _precomputed(self, examples: list[Example]) -> Iterator[Example]:
         if self.backbone is None:
-            yield from examples
-            return
-        for start in range(0, len(examples), self.batch):
+            return keys | self.write(shard, examples)
+        batches = (examples[start : start + self.batch] for start in range(0, len(examples), self.batch))
+        return keys | self.write(shard, self.computed(self.backbone.precompute, batches))
+
+    def write(self, shard: str, examples: Iterable[Example]) -> dict[str, list[Any]]:
+        return write_examples(self.out, _examples_file(shard), examples).to_dict("list")
+
+    def computed(
+        self, step: Callable[[list[Example]], list[Example]], batches: Iterable[list[Example]]
+    ) -> Iterator[Example]:
+        for batch in batches:
             with self.compute.scoring():
-                batch = self.backbone.precompute(examples[start : start + self.batch])
-            yield from batch
+                computed = step(batch)
+            yield from computed
+
+
+class _Finisher:
+    """From stored activations to embeddings."""
+
+    def __init__(self, activations: Location, reader: Reader, precision: Precision, batch: int, out: Location) -> None:
+        self.stored = Examples(activations, (activations / "index.parquet").read_table().to_pandas())
+        self.writer = _Writer(reader, precision, batch, out)
+
+    def __call__(self, shard: str) -> dict[str, list[Any]]:
+        index, writer = self.stored.index, self.writer
+        assert writer.backbone
+        numbers = np.flatnonzero(index["file"] == _examples_file(shard))
+        embeddings = writer.computed(writer.backbone.embeddings, self.stored(in_batches(numbers, writer.batch)))
+        return index.iloc[numbers][KEY].to_dict("list") | writer.write(shard, embeddings)

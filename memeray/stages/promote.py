@@ -10,9 +10,10 @@ from memeray.data.shards import positions
 from memeray.data.slices import slice_columns
 from memeray.inference.saved import SavedModel
 from memeray.stages.evaluate import evaluate, scores_of
-from memeray.stages.ingest import full_name, ingest
+from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Pipeline
 from memeray.stages.saved_models import fetch, for_judging, open_version
+from memeray.stages.sources import full_name
 from memeray.tracking.champions import champion_of, crown, record_decision
 from memeray.tracking.registry import Version
 

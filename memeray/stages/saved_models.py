@@ -5,20 +5,20 @@ from memeray.data.labels import Labels, is_a_no
 from memeray.data.recognise import with_columns_of
 from memeray.errors import UserError
 from memeray.inference.saved import SavedModel
-from memeray.stages.ingest import find_source, full_name
 from memeray.stages.pipeline import Pipeline
+from memeray.stages.sources import find_source, full_name
 from memeray.store.artifacts import Spec
 from memeray.store.location import Location
 from memeray.tracking import registry
 from memeray.tracking.registry import Version
 
 
-def open_model(pipeline: Pipeline, uri: str) -> tuple[SavedModel, str]:
+def open_model(pipeline: Pipeline, uri: str, needs_backbone: bool = True) -> tuple[SavedModel, str]:
     """With the name that it goes by."""
     if _is_registered(uri):
         version = open_version(pipeline, uri)
         return fetch(pipeline, version), version.name
-    model = SavedModel.open(Location.parse(uri))
+    model = SavedModel.open(Location.parse(uri), needs_backbone)
     return model, model.card()["settings"]["name"]
 
 
@@ -74,8 +74,15 @@ def data_for(model: SavedModel, given: Data) -> Data:
     """Its own data is read as it was in training, and other data from the same columns, if it has them."""
     card = model.card()
     own = Data(**card["settings"]["data"] | {name: card["data"].get(name) for name in ("source", "images")})
+    # What the model has seen is known by fingerprints, which a picture changes.
+    seeing = {"pictures": own.reads_pictures}
     if given.source is None or full_name(given.source) == own.source:
-        return own.model_copy(update=given.model_dump(exclude_unset=True, exclude_none=True))
+        relabelled = {"positive": None, "classes": None} if given.positive or given.classes else {}
+        return own.model_copy(update=relabelled | given.model_dump(exclude_unset=True, exclude_none=True) | seeing)
+    given = given.model_copy(update=seeing)
+    if len(classes := model.description.classes) > 2 and not (given.classes or given.positive):
+        # Other data may lack a class, which would give the rest other numbers.
+        given = given.model_copy(update={"classes": classes})
     return with_columns_of(own, given, full_name(given.source))
 
 

@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from memeray.data.roles import VAL
 from memeray.inference import saved
-from memeray.progress import Report
+from memeray.progress import Report, say
 from memeray.reports.model_card import model_card
 from memeray.runtime.train import train_on_workers
 from memeray.stages import dapt
 from memeray.stages.backbones import student_reader
-from memeray.stages.ingest import full_name, labelled_rows
+from memeray.stages.ingest import labelled_rows
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
+from memeray.stages.sources import full_name
 from memeray.stages.student_plan import StudentPlan, plan_student
 from memeray.stages.teacher import teacher
 from memeray.store.artifacts import Artifact
@@ -27,7 +28,9 @@ def student(pipeline: Pipeline) -> Artifact:
     plan = plan_student(pipeline)
 
     def build(job: Job) -> dict[str, Any]:
-        out = job.folder / saved.IN_ARTIFACT
+        out, own = job.folder / saved.IN_ARTIFACT, plan.settings.student
+        if plan.epochs < own.epochs:
+            say(f"student: student.max_steps={own.max_steps} allows {plan.epochs} of the {own.epochs} epochs")
         result = train_on_workers(partial(_train, plan, out, job.checkpoint), job.cluster, job.report)
         _write_provenance(pipeline, out, result)
         return result
@@ -61,7 +64,7 @@ def _write_provenance(pipeline: Pipeline, model: Location, result: dict[str, Any
 def _train(plan: StudentPlan, out: Location, checkpoint: Location, report: Report) -> dict[str, Any]:
     from memeray.evaluation.calibrate import fit_calibration
     from memeray.evaluation.metrics import describe, score_table
-    from memeray.inference.detector import save_student
+    from memeray.inference.torch_model import save_student
     from memeray.models.bitfit import count_parameters
     from memeray.training import workers
     from memeray.training.classifier import score
@@ -74,7 +77,10 @@ def _train(plan: StudentPlan, out: Location, checkpoint: Location, report: Repor
     labels, logits = task.labels[val], score(model, task, val, site)
     calibration = fit_calibration(labels, logits)
     if workers.rank() == 0:
-        description = saved.Description(plan.reader.encoder, asdict(model.head.shape), plan.classes, calibration)
+        head = asdict(model.head.shape)
+        description = saved.Description(
+            plan.reader.encoder, head, plan.classes, calibration, plan.ocr, plan.overlaid, plan.settings.precision
+        )
         save_student(model, description, out)
     figures = {
         "metrics": {VAL: describe(score_table(labels, logits, calibration))},

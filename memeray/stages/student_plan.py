@@ -1,5 +1,6 @@
 """What a student is trained from, and how a worker trains it. `student` and a sweep's trials both go through here."""
 
+import math
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -9,18 +10,20 @@ import pandas as pd
 
 from memeray.config.settings import Settings
 from memeray.data.examples import Examples
+from memeray.data.ocr import OcrRule
+from memeray.data.roles import TRAIN
 from memeray.progress import say
 from memeray.runtime.feed import RayFeed
 from memeray.runtime.process import in_background
 from memeray.runtime.room import has_room_for_two
 from memeray.stages import dapt
 from memeray.stages.backbones import Reader, student_reader, teacher_readers
-from memeray.stages.ingest import find_source, labelled_rows
+from memeray.stages.ingest import labelled_rows
 from memeray.stages.inputs import prepare_inputs
 from memeray.stages.pipeline import Pipeline, once
 from memeray.stages.soft_labels import logits_for, soft_labels
+from memeray.stages.sources import find_source, ocr_rule
 from memeray.store.artifacts import Artifact, Spec
-from memeray.store.location import Location
 
 if TYPE_CHECKING:
     from memeray.models.backbone import Backbone
@@ -34,12 +37,15 @@ if TYPE_CHECKING:
 class StudentPlan:
     settings: Settings
     reader: Reader
+    """With DAPT's weights, where there is DAPT."""
     upstream: dict[str, Artifact]
     """By stage."""
     classes: tuple[str, ...]
     rows: pd.DataFrame
     examples: Examples
     teacher_logits: np.ndarray | None
+    ocr: OcrRule | None
+    overlaid: OcrRule | None
 
     def under(self, settings: Settings) -> Self:
         """For settings that need the same artifacts, or the same less the soft labels."""
@@ -54,7 +60,7 @@ class StudentPlan:
         own = settings.pick("precision", "student", "data.holdout", *["distill"] * bool(settings.distill.weight))
         return Spec(
             "student",
-            2,
+            3,
             own | {"student.seed": settings.student_seed},
             {stage: artifact.key for stage, artifact in self.upstream.items()}
             | {"backbone": self.reader.pretrained.revision},
@@ -62,8 +68,11 @@ class StudentPlan:
         )
 
     @property
-    def adapted_backbone(self) -> Location | None:
-        return self.upstream["dapt"].folder / dapt.BACKBONE if "dapt" in self.upstream else None
+    def epochs(self) -> int:
+        """At most."""
+        own = self.settings.student
+        steps = math.ceil((self.rows["role"] == TRAIN).sum() / own.batch_size)
+        return min(own.epochs, max(1, own.max_steps // steps)) if own.max_steps else own.epochs
 
     @property
     def task(self) -> "Task":
@@ -72,8 +81,7 @@ class StudentPlan:
         return Task(self.rows, RayFeed(self.examples), len(self.classes))
 
     def load_backbone(self) -> "Backbone":
-        adapted = self.adapted_backbone
-        return self.reader.encoder.load(adapted.local() if adapted else self.reader.pretrained.folder())
+        return self.reader.encoder.load(self.reader.pretrained.folder())
 
     def new_student(self, backbone: "Backbone") -> "Student":
         import torch
@@ -92,7 +100,7 @@ class StudentPlan:
         return fit_classifier(
             model,
             self.task,
-            settings.student,
+            settings.student.model_copy(update={"epochs": self.epochs}),
             settings.student_seed,
             site,
             teacher_logits=self.teacher_logits,
@@ -105,6 +113,7 @@ def check_names(pipeline: Pipeline) -> None:
     """Whatever is misnamed or cannot be had should fail now, not after hours of DAPT."""
     settings = pipeline.settings
     find_source(pipeline, settings.data.source)
+    ocr_rule(pipeline, settings.data.source)
     if settings.dapt.data:
         find_source(pipeline, settings.dapt.data)
     student_reader(pipeline)
@@ -136,14 +145,18 @@ def plan_student(pipeline: Pipeline) -> StudentPlan:
     settings, reader = pipeline.settings, student_reader(pipeline)
     dataset, rows = labelled_rows(pipeline)
     adapted = _adapt(pipeline) if settings.dapt.epochs else None
+    tuned_from = dapt.adapted_reader(pipeline, adapted) if adapted else reader
+    # Tokens and pixels are the same after DAPT, which has prepared them already.
+    inputs = prepare_inputs(pipeline, settings.data.source, tuned_from if reader.encoder.has_frozen_part else reader)
     labels = soft_labels(pipeline) if settings.distill.weight else None
-    inputs = prepare_inputs(pipeline, settings.data.source, reader)
     return StudentPlan(
         settings,
-        reader,
+        tuned_from,
         {artifact.spec.stage: artifact for artifact in (inputs, adapted, labels) if artifact},
         dataset.shards.classes,
         rows,
         Examples.of(rows, inputs.folder),
         logits_for(rows, labels) if labels else None,
+        ocr_rule(pipeline, settings.data.source),
+        find_source(pipeline, settings.data.source).overlaid,
     )

@@ -15,8 +15,9 @@ from memeray.runtime.room import await_trials
 from memeray.search.schedule import Schedule
 from memeray.search.trials import NO_DISTILLATION, Ledger, Trial, Values
 from memeray.stages.backbones import absolute_name
-from memeray.stages.ingest import full_name, labelled_rows
+from memeray.stages.ingest import labelled_rows
 from memeray.stages.pipeline import Job, Pipeline
+from memeray.stages.sources import full_name
 from memeray.stages.student_plan import check_names
 from memeray.stages.trials import Order, Workshop, prepare_workshop
 from memeray.store.artifacts import Artifact, Spec

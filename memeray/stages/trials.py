@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from memeray.models.student import Student
 
 # These decide what the stages before the student make.
-_INPUT_KEYS = ("student.backbone", "student.top_blocks", "student.short_side")
+_INPUT_KEYS = ("student.backbone", "student.top_blocks", "student.short_side", "student.max_tokens")
 _MOST_VARIANTS = 16
 
 
@@ -63,7 +63,7 @@ class Workshop:
     def course(self, values: Values) -> Course:
         plan, undistilled = self.plan(values), self.plan(values | NO_DISTILLATION).spec.key
         distill, first_epoch = plan.settings.distill, digest([undistilled, "first epoch"])
-        if plan.teacher_logits is not None and (plan.settings.student.epochs > 1 or not distill.ramp_epochs):
+        if plan.teacher_logits is not None and (plan.epochs > 1 or not distill.ramp_epochs):
             passed = gate(plan.teacher_logits[plan.rows["role"] == TRAIN], distill.temperature, distill.tau)
             if passed.any():
                 # τ acts only through the rows that it passes.

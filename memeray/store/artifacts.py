@@ -21,7 +21,7 @@ from memeray.store.location import Location
 FORMAT = 1
 MANIFEST, LEDGER = "manifest.json", "ledger.json"
 
-_DATA_FILES = (".parquet", ".examples", ".safetensors", ".npy")
+_DATA_FILES = (".parquet", ".examples", ".safetensors", ".npy", ".onnx", ".data")
 
 
 def digest(value: Any) -> str:
@@ -77,21 +77,22 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except json.JSONDecodeError:
-            return self._withdraw_damaged(spec, location)
+            self._withdraw_damaged(spec, location)
+            return None
         check_format(manifest["format"], FORMAT, location)
         folder = self._home(spec) / manifest["folder"]
         if damaged := _damage(folder, manifest.get("sizes", {})):
-            return self._withdraw_damaged(spec, damaged)
+            self._withdraw_damaged(spec, damaged)
+            return None
         return Artifact(spec, folder, manifest["result"], manifest["run_id"])
 
     def withdraw(self, spec: Spec) -> None:
         """Its files stay until another attempt is published."""
         (self._home(spec) / MANIFEST).delete()
 
-    def _withdraw_damaged(self, spec: Spec, damaged: Location) -> Artifact | None:
+    def _withdraw_damaged(self, spec: Spec, damaged: Location) -> None:
         say(f"{spec.stage}: {damaged} is missing or cut short, so the stage runs again")
         self.withdraw(spec)
-        return None
 
     def draft(self, spec: Spec) -> Location:
         """A folder that no other writer knows."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import memeray
+from memeray.data import ocr
 from memeray.errors import UserError
 from memeray.inference.saved import IN_ARTIFACT, SavedModel
 from memeray.store.location import Location
@@ -25,9 +26,13 @@ _FINGERPRINT = "memeray.fingerprint"
 # Listed, because MLflow's inference of them misses torch and Pillow.
 _REQUIREMENTS = (
     *("filelock", "ftfy", "mlflow", "numpy", "pandas", "pillow", "pyarrow", "pydantic"),
-    *("safetensors", "scipy", "tokenizers", "torch"),
+    *("safetensors", "tokenizers", "torch"),
 )
-_ARCHITECTURE_REQUIREMENTS = {"vilt": ("transformers",), "dual_encoder": ("open-clip-torch", "timm", "torchvision")}
+_ARCHITECTURE_REQUIREMENTS = {
+    "vilt": ("transformers",),
+    "text": ("transformers",),
+    "dual_encoder": ("open-clip-torch", "timm", "torchvision"),
+}
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ def register(tracker: Tracker, model: SavedModel, run_id: str, key: str = "") ->
     client, name = tracker.client, tracker.experiment
     import mlflow
     from mlflow.types import ColSpec, Schema
+    from mlflow.types.schema import AnyType
 
     if existing := [version for version in versions_of(tracker, model) if version.name == name]:
         return existing[0]
@@ -84,16 +90,22 @@ def register(tracker: Tracker, model: SavedModel, run_id: str, key: str = "") ->
     if not run_id and tracker.courier.settle(_SECONDS_FOR_THE_RUN):
         run_id = run_of(client, tracker.experiment_id, key)
     packages = _REQUIREMENTS + _ARCHITECTURE_REQUIREMENTS[model.description.encoder.architecture]
+    packages += ocr.PACKAGES if model.description.ocr else ()
+    # Required, or a misnamed column would be dropped in silence.
+    inputs = {"text": True, "image": model.description.encoder.architecture != "text", "ocr": False}
+    # Of any type, since MLflow would refuse a whole request for one row that it could not convert.
     signature = mlflow.models.ModelSignature(
-        Schema([ColSpec("binary", "image"), ColSpec("string", "text")]),
+        Schema([ColSpec(AnyType(), name, required) for name, required in inputs.items()]),
         Schema([ColSpec("double", "probability"), ColSpec("string", "label"), ColSpec("string", "error")]),
     )
     # The run that trained it is absent when the store was filled under another tracking server or name.
     is_here = client.search_runs([tracker.experiment_id], f"attributes.run_id = '{run_id}'")
-    mlflow.set_experiment(experiment_id=tracker.experiment_id)
-    run = mlflow.start_run(run_id) if is_here else mlflow.start_run(run_name="register")
     # MLflow would urge an input example, to infer the signature that is given here.
-    with run, warnings.catch_warnings(action="ignore", category=UserWarning):
+    with (
+        tracker.as_current(),
+        mlflow.start_run(run_id if is_here else None, tracker.experiment_id, None if is_here else "register"),
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+    ):
         logged = mlflow.pyfunc.log_model(
             name="student",
             python_model=str(Path(__file__).with_name("served.py")),
@@ -103,16 +115,16 @@ def register(tracker: Tracker, model: SavedModel, run_id: str, key: str = "") ->
             # A local build's suffix, as in torch 2.14.1+cpu, is on no public index.
             pip_requirements=[f"{package}=={metadata.version(package).partition('+')[0]}" for package in packages],
         )
-    with suppress(mlflow.MlflowException):  # It exists already. Any other cause fails the next call too.
-        client.create_registered_model(name)
-    created = client.create_model_version(
-        name,
-        logged.model_uri,
-        logged.run_id,
-        {_FINGERPRINT: model.fingerprint},
-        description=(model.folder / "README.md").read_bytes().decode(),
-        model_id=logged.model_id,
-    )
+        with suppress(mlflow.MlflowException):  # It exists already. Any other cause fails the next call too.
+            client.create_registered_model(name)
+        created = client.create_model_version(
+            name,
+            logged.model_uri,
+            logged.run_id,
+            {_FINGERPRINT: model.fingerprint},
+            description=(model.folder / "README.md").read_bytes().decode(),
+            model_id=logged.model_id,
+        )
     client.set_registered_model_alias(name, "challenger", created.version)
     return Version(name, str(created.version), model.fingerprint)
 
@@ -121,7 +133,5 @@ def download(tracker: Tracker, version: Version, folder: Location) -> None:
     """Afterwards the saved model is `folder / IN_DOWNLOAD`."""
     import mlflow
 
-    with folder.staged_folder() as path:
-        mlflow.artifacts.download_artifacts(
-            version.uri, dst_path=str(path), tracking_uri=tracker.uri, registry_uri=tracker.uri
-        )
+    with tracker.as_current(), folder.staged_folder() as path:
+        mlflow.artifacts.download_artifacts(version.uri, dst_path=str(path))

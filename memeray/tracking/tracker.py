@@ -74,15 +74,26 @@ class Tracker:
 
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        mlflow.set_tracking_uri(self.uri)
         Store(self.home).create()
         try:
             with self.lock():
-                client = mlflow.MlflowClient()
+                client = mlflow.MlflowClient(self.uri, self.uri)
                 client.search_experiments(max_results=1)
         except mlflow.MlflowException as error:
             raise UserError(f"{self._cannot_use(error)} Check MLFLOW_TRACKING_URI.") from None
         return client
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        """For MLflow's functions that take no client. It exports the address, which a second store would then use."""
+        import mlflow
+
+        given = os.environ.get("MLFLOW_TRACKING_URI")
+        mlflow.set_tracking_uri(self.uri)
+        try:
+            yield
+        finally:
+            mlflow.set_tracking_uri(given or None)  # type: ignore[arg-type]
 
     def _cannot_use(self, error: Any) -> str:
         # Its message would quote the URI, password and all.
@@ -129,11 +140,12 @@ class Tracker:
                 self.courier.settle(_SECONDS_AT_THE_END)
             yield
         except Exception as error:
-            # MLflow lets this one through from an upload.
-            from requests import RequestException
+            if mlflow := sys.modules.get("mlflow"):
+                # MLflow lets this one through from an upload.
+                from requests import RequestException
 
-            if (mlflow := sys.modules.get("mlflow")) and isinstance(error, mlflow.MlflowException | RequestException):
-                raise Failure(f"{self._cannot_use(error)} What was made is in the store.") from None
+                if isinstance(error, mlflow.MlflowException | RequestException):
+                    raise Failure(f"{self._cannot_use(error)} What was made is in the store.") from None
             raise
         finally:
             if "courier" in vars(self):

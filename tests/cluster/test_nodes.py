@@ -80,7 +80,7 @@ def test_every_job_runs_across_the_nodes(stack, submit, tmp_path):
     # The labels are noise, so the gates are opened.
     lenient = ["promote.min_auroc=0", "promote.max_calibration_error=1", "cluster.workers=1", "cluster.decoders=1"]
     assert submit("promote", "--model", sweep["model"], *lenient)["champion"] == sweep["registered"]
-    scoring = ["--model", "models:/nodes@champion", "--out", "s3://memeray/scores.csv"]
+    scoring = ["--model", "models:/nodes@champion", "--out", "s3://memeray/scores.csv", "cluster.rows_in_process=100"]
     assert submit("predict", *scoring) == {"out": "s3://memeray/scores.csv", "rows": 480, "errors": 0}
     assert {artifact["state"] for artifact in submit("store")["artifacts"]} == {"published", "ledger"}
 

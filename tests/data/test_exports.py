@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shutil
 import zipfile
 
@@ -74,6 +75,20 @@ def test_a_tsv_without_quoting_keeps_its_captions_quotes(read_file):
 def test_empty_columns_hide_no_shifted_row_and_labels_can_be_left_out(read_file):
     rows, (reject,) = read_file("text,label,,\ntea, cake,1,\njam,1,,\n", label_column="none")
     assert posts(rows) == [("2", "jam", None)] and "needs quotes" in reject["reason"]
+
+
+@pytest.mark.parametrize(
+    "labels", ["0 1 unsure", "-1 0 1 2", "yes no skip", "hate hateful normal", "rude safe ok", "rude not_rude skip"]
+)
+def test_untidy_labels_for_two_classes_are_not_taken_for_more(read_file, labels):
+    with pytest.raises(UserError, match="Say which"):
+        read_file("text,label\n" + "".join(f"hello,{label}\n" for label in labels.split()) * 20)
+
+
+def test_without_pictures_equal_words_are_copies_and_no_words_are_no_label(read_file):
+    table = "text,image,label\ntea,a.png,1\nTea,https://example.org/a.png,1\n,a.png,0\n"
+    (one, other, wordless), rejects = read_file(table, pictures=False)
+    assert one["fingerprint"] == other["fingerprint"] and wordless["label"] is None and not rejects
 
 
 def test_a_json_array_is_named_as_one(read_file):
@@ -180,6 +195,29 @@ def test_the_harmful_labels_are_named_or_evident(read_file, column, labels, posi
             read_file(table, label_column=column)
     else:
         assert [row["label"] for row in read_file(table, label_column=column, positive=positive)[0]] == numbers
+
+
+def test_more_than_two_labels_are_classes_unless_one_is_rare_enough_to_be_a_slip(read_file, tmp_path):
+    table = "text,label\n" + "a,10\nb,2.0\nc,0\nd,\n" * 10
+    assert [row["label"] for row in read_file(table)[0][:4]] == [2, 1, 0, None]
+    assert open_source(str(tmp_path)).classes == ("0", "2", "10")
+    with pytest.raises(UserError, match=r"'2', 'spma'\. Say which"):
+        read_file(table + "e,spma\n")
+    named = ["2", "0", "absent", "10"]
+    assert [row["label"] for row in read_file(table, classes=named)[0][:4]] == [3, 0, 1, None]
+    with pytest.raises(UserError, match="has the label 'spma'"):
+        read_file(table + "e,spma\n", classes=named)
+
+
+@given(
+    st.lists(st.tuples(st.text(st.characters(codec="utf-8")).filter(str.strip), st.none() | st.booleans()), min_size=1)
+)
+def test_any_post_survives_json_lines_and_parquet(tmp_path_factory, given_posts):
+    entries = [{"text": text, "label": label} for text, label in given_posts]
+    lines = "\n".join(json.dumps(entry, ensure_ascii=False) for entry in entries)
+    for name, content in {"a.jsonl": lines, "a.parquet": pd.DataFrame(entries).to_parquet()}.items():
+        rows, _ = read(write_files(tmp_path_factory.mktemp("data"), {name: content}))
+        assert [(row["caption"], row["label"]) for row in rows] == [(text.strip(), own) for text, own in given_posts]
 
 
 def test_settings_name_unusual_columns_and_a_folder_of_pictures_elsewhere(read_file, tmp_path):

@@ -23,6 +23,14 @@ def test_every_mode_gives_the_colour_that_a_person_sees(content, colour):
     np.testing.assert_allclose(decode_picture(content), np.broadcast_to(colour, (4, 4, 3)), atol=2)
 
 
+def test_palettes_animations_and_half_transparency_keep_their_pixels():
+    first, second = noise(6, 4).quantize(8), noise(6, 4, seed=1).quantize(8)
+    for content in (encoded(first), encoded(first, "GIF", save_all=True, append_images=[second])):
+        np.testing.assert_array_equal(decode_picture(content), first.convert("RGB"))
+    veiled = decode_picture(encoded(Image.new("RGBA", (4, 4), (0, 100, 255, 128))))
+    np.testing.assert_allclose(veiled, np.broadcast_to((127, 177, 255), (4, 4, 3)), atol=1)
+
+
 def test_a_rotated_photograph_comes_upright():
     upright, exif = noise(6, 4), Image.Exif()
     exif[0x0112] = 6

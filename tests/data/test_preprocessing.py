@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from transformers import BertTokenizer, ViltImageProcessorPil
 from transformers.models.vilt.image_processing_pil_vilt import get_resize_output_image_size
 
 from memeray.data.pictures import decode_picture
-from memeray.data.preprocessing import ViltPreprocessor, vilt_size
+from memeray.data.preprocessing import ClipPreprocessor, TextPreprocessor, ViltPreprocessor, by_length, vilt_size
 from memeray.data.rows import Meme
 from tests.helpers import encoded, mixed_memes, noise
 
@@ -30,6 +31,33 @@ def test_tokens_and_pixels_are_the_stock_processors(vilt_folder):
 @pytest.mark.parametrize(("size", "shape"), [((2000, 3), (16, 64, 3)), ((1, 1), (48, 48, 3))])
 def test_a_strip_or_a_dot_still_has_patches(vilt_folder, size, shape):
     assert ViltPreprocessor(vilt_folder, 48)(Meme(encoded(noise(*size))))["pixels"].shape == shape
+
+
+@pytest.mark.parametrize("size", [(20_000, 2), (2, 20_000), (2, 2)])
+def test_a_very_long_or_very_small_picture_keeps_its_colours_in_their_places(vilt_folder, clip_folder, size):
+    picture = Image.new("RGB", size, "red")
+    picture.paste("blue", (size[0] // 2, 0, *size) if size[0] >= size[1] else (0, size[1] // 2, *size))
+    for preprocess in (ViltPreprocessor(vilt_folder, 48), ClipPreprocessor(clip_folder)):
+        pixels = preprocess(Meme(encoded(picture)))["pixels"]
+        np.testing.assert_allclose([pixels[0, 0], pixels[-1, -1]], [(255, 0, 0), (0, 0, 255)], atol=8)
+
+
+def test_a_long_text_keeps_its_start_and_its_end(bert_folder):
+    preprocess = TextPreprocessor(bert_folder, 8)
+    for middle in (10, 100_000):
+        meme = Meme(None, "red green " + "a " * middle + "circle square blue yellow")
+        words = [preprocess.tokenizer.id_to_token(token) for token in preprocess(meme)["tokens"]]
+        assert words == ["[CLS]", "red", "green", "circle", "square", "blue", "yellow", "[SEP]"]
+    assert [preprocess.cuts(Meme(None, "a " * words)) for words in (6, 7)] == [False, True]
+    assert len(TextPreprocessor(bert_folder, 8192)(meme)["tokens"]) == 510
+
+
+@given(st.lists(st.integers(1, 200)), st.integers(0, 100))
+def test_groups_by_length_hold_each_text_once_with_little_padding(lengths, spare):
+    groups = by_length(lengths, spare)
+    assert sorted(place for group in groups for place in group) == list(range(len(lengths)))
+    for own in (np.array(lengths)[group] for group in groups):
+        assert (own.max() - own).sum() <= spare
 
 
 def test_caption_comes_before_ocr_and_cannot_spell_control_tokens(vilt_folder):

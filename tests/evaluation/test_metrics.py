@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from scipy.special import expit, logit
-from sklearn.metrics import f1_score
+from scipy.special import expit, log_softmax, logit
+from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.utils import resample
 
 from memeray.evaluation.calibrate import fit_calibration
 from memeray.evaluation.coverage import coverage_table
@@ -64,7 +65,34 @@ def test_calibration_keeps_the_ranking_and_its_threshold_is_best_for_f1(margins,
     probabilities = calibration.probabilities(logits)
     assert auroc(labels, probabilities) == pytest.approx(auroc(labels, np.array(margins)))
     best = max(2 * (labels * flagged).sum() / (labels + flagged).sum() for flagged in logits[:, 1] >= logits[:, 1:])
-    assert f1_score(labels, calibration.decisions(probabilities)) == pytest.approx(best)
+    assert f1_score(labels, calibration.decisions(logits)) == pytest.approx(best)
+
+
+def drawn_classes(rows, classes=4):
+    """Labels, and the true log probabilities that they were drawn from."""
+    generator = np.random.default_rng(0)
+    truth = log_softmax(generator.normal(np.arange(classes) / 2, 1.5, (rows, classes)), axis=1)
+    return (truth + generator.gumbel(size=truth.shape)).argmax(axis=1), truth
+
+
+def test_figures_for_more_classes_are_scikit_learns():
+    labels, logits = drawn_classes(200)
+    figures, chosen = describe(score_table(labels, logits, Calibration())), logits.argmax(axis=1)
+    assert figures["auroc"] == pytest.approx(roc_auc_score(labels, np.exp(logits), multi_class="ovr"))
+    assert figures["f1"] == pytest.approx(f1_score(labels, chosen, average="macro"))
+    assert figures["accuracy"] == np.mean(labels == chosen) and "positives" not in figures
+    generator = np.random.default_rng(1)
+    draws = (resample(range(200), stratify=labels, random_state=seed) for seed in generator.integers(2**31, size=300))
+    plain = [roc_auc_score(labels[rows], np.exp(logits[rows]), multi_class="ovr") for rows in draws]
+    assert (figures["auroc_low"], figures["auroc_high"]) == pytest.approx(interval(plain), abs=0.01)
+
+
+def test_calibration_of_more_classes_undoes_scale_and_class_weights():
+    labels, truth = drawn_classes(20_000)
+    logits = 7 * (truth + np.array([1, 0, -1, 0.5]))
+    scores = score_table(labels, logits, fit_calibration(labels, logits))
+    np.testing.assert_allclose(scores["probability"], np.exp(truth).max(axis=1), atol=0.03)
+    assert np.mean(scores["decision"] == truth.argmax(axis=1)) > 0.98 and describe(scores)["calibration_error"] < 0.015
 
 
 def test_coverage_table():

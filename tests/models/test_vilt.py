@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import BertTokenizer, ViltConfig, ViltForMaskedLM, ViltImageProcessorPil, ViltModel
 
+from memeray.data import preprocessing
 from memeray.data.demo import WORDS
 from memeray.data.pictures import decode_picture
 from memeray.data.preprocessing import ViltPreprocessor
@@ -67,7 +68,7 @@ def test_outputs_and_gradients_equal_transformers(vilt_folder, examples, stock_i
 
 
 def test_dapt_loss_and_gradients_equal_eq_7_on_transformers(vilt_folder, examples, stock_inputs):
-    seeds, mask_id = np.arange(len(examples), dtype=np.uint64), ViltPreprocessor(vilt_folder, 48).mask_id
+    seeds, mask_id = np.arange(len(examples), dtype=np.uint64), preprocessing.mask_id(vilt_folder)
     ours, stock = MaskedVilt(vilt_folder), ViltForMaskedLM.from_pretrained(vilt_folder)
     stock.mlm_score.decoder.bias.data = torch.load(vilt_folder / "pytorch_model.bin")["mlm_score.bias"]
     losses = MaskedWords(ours, 0.3, mask_id)(Batch(np.arange(len(examples)), examples, seeds, 0))["loss"]

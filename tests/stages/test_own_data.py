@@ -7,6 +7,7 @@ from memeray.cli.summary import summarise
 from memeray.config.loading import load_settings
 from memeray.stages import commands
 from memeray.stages.pipeline import Pipeline
+from memeray.stages.predict import predict
 from memeray.store.artifacts import Store
 from memeray.store.location import Location
 from tests.helpers import encoded, mixed_memes, noise
@@ -49,7 +50,7 @@ def test_a_table_trains_as_it_is_and_another_is_judged_whole(tmp_path, clip_fold
     posts(range(100, 130)).to_csv(tmp_path / "other.csv")
     judged = commands.evaluate(pipeline("other.csv", *labels), trained["model"])
     assert {role: figures["rows"] for role, figures in judged["metrics"].items()} == {"held_out": 30}
-    commands.predict(pipeline("other.csv"), trained["model"], Location(f"{tmp_path}/scores.csv"))
+    predict(pipeline("other.csv"), trained["model"], Location(f"{tmp_path}/scores.csv"))
     scores = pd.read_csv(tmp_path / "scores.csv")
     assert scores["id"].tolist() == list(range(1, 31)) and set(scores["label"]) <= {"fine", "rude"}
 

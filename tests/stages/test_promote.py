@@ -16,7 +16,8 @@ from memeray.data.rows import Meme
 from memeray.errors import UserError
 from memeray.evaluation.calibrate import fit_calibration
 from memeray.inference import saved
-from memeray.inference.detector import Detector, save_student
+from memeray.inference.detector import Detector
+from memeray.inference.torch_model import save_student
 from memeray.models.encoders import Encoder
 from memeray.models.heads import HeadShape
 from memeray.models.student import Student
