@@ -79,6 +79,16 @@ def mmhs(folder, splits):
     return write_files(folder, files | {"MMHS150K_GT.json": json.dumps(tweets)})
 
 
+def posts(count, seed, colours=("red", "green", "blue")):
+    """Each is labelled with the colour that it names."""
+    generator = np.random.default_rng(seed)
+    fillers = ["a", "look", "at", "this", "circle", "square", "my", "monday"]
+    return pd.DataFrame(
+        {"text": " ".join(generator.permutation([colour, *generator.choice(fillers, 3 + n % 4)])), "label": colour}
+        for n, colour in enumerate(generator.choice(colours, count))
+    )
+
+
 def labelled_rows(labels, validation):
     """The last `validation` rows validate."""
     ids = [str(number) for number in range(len(labels))]

@@ -23,6 +23,15 @@ def summarise(output: dict[str, Any]) -> str:
             ]
         elif name == "trials":
             lines.append((name, _show(dict(Counter(trial["state"] for trial in value)))))
+        elif name == "table":
+            lines += [(row["arm"], _arm(row)) for row in value]
+        elif name == "cells":
+            lines += [(own["model"], f"on {own['data']}: {own.get('error') or _metrics(own)}") for own in value]
+        elif name == "rates" and value:
+            lines += [
+                (rate.replace("_", " "), "{value:.3f} ({low:.3f} to {high:.3f})".format(**own))
+                for rate, own in value.items()
+            ]
         elif name == "artifacts":
             lines += [(own["stage"], _artifact(own)) for own in value]
         elif name.endswith("bytes"):
@@ -47,6 +56,14 @@ def summarise(output: dict[str, Any]) -> str:
             lines.append((name.replace("_", " "), _show(value)))
     width = max(len(name) for name, _ in lines)
     return "\n".join(["", *(f"{name:<{width}}  {text}" for name, text in lines)])
+
+
+def _arm(row: dict[str, Any]) -> str:
+    parts = ["AUROC {mean:.3f} ({low:.3f} to {high:.3f})".format(**row["auroc"]), f"F1 {row['f1']['mean']:.3f}"]
+    if "seconds" in row:
+        share = row["trainable_parameters"] / row["total_parameters"]
+        parts += [f"{share:.3%} trained", f"{row['peak_memory_mb']:,.0f} MB", f"{row['seconds']:,.0f} s"]
+    return ", ".join(parts)
 
 
 def _artifact(artifact: dict[str, Any]) -> str:

@@ -12,11 +12,11 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from memeray.config.settings import Section, Settings, flatten
+from memeray.config.settings import Data, Section, Settings, flatten
 from memeray.errors import UserError
 
 _SHIPPED = resources.files("memeray.recipes")
-_DATA_KEYS = ("data.source", "dapt.data")
+_DATA_KEYS = ("data.source", "dapt.data", "distill.unlabelled")
 
 
 def recipe_names() -> list[str]:
@@ -40,6 +40,14 @@ def load_settings(recipe: str | None = None, data: str | None = None, overrides:
     return _settings(_read_recipe(recipe or default_recipe) | given)
 
 
+def load_data(name: str) -> Data:
+    """A dataset as it is, or as a recipe file describes it."""
+    data = load_settings(name).data if name.lower().endswith((".yaml", ".yml")) else Data(source=name)
+    if not data.source:
+        raise UserError(f"{name} names no data. Give it a data.source.")
+    return data
+
+
 def changed(settings: Settings, values: Mapping[str, Any]) -> Settings:
     return _settings(flatten(settings.model_dump(exclude_unset=True)) | dict(values))
 
@@ -51,7 +59,7 @@ def command_line(command: str, settings: Settings, store: str) -> str:
 
     def overrides(recipe: str) -> list[str]:
         base = flatten(load_settings(recipe).of_the_model())
-        return [f"{key}={_as_override(value)}" for key, value in wanted.items() if value != base[key]]
+        return [f"{key}={as_override(value)}" for key, value in wanted.items() if value != base[key]]
 
     recipe = min(recipe_names(), key=lambda name: len(overrides(name)))
     return shlex.join(["memeray", command, "--recipe", recipe, "--data", data, "--store", store, *overrides(recipe)])
@@ -102,14 +110,15 @@ def _parse_override(override: str) -> tuple[str, Any]:
     return key, text
 
 
-def _as_override(value: Any) -> str:
+def as_override(value: Any) -> str:
     return "null" if value is None else f"[{','.join(value)}]" if isinstance(value, list) else str(value)
 
 
 def _read_recipe(recipe: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The recipe's values by dotted key, over those of the recipe that it extends."""
     if recipe in recipe_names():
-        return flatten(read_yaml(_SHIPPED / f"{recipe}.yaml"))
+        shipped = flatten(read_yaml(_SHIPPED / f"{recipe}.yaml"))
+        return (_read_recipe(shipped.pop("extends")) if "extends" in shipped else {}) | shipped
     folder = children[-1].parent if children else Path()
     path = (folder / Path(recipe).expanduser()).resolve()
     if not path.is_file():

@@ -2,20 +2,31 @@
 
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Precision = Literal["auto", "bf16", "float32"]
 Architecture = Literal["vilt", "dual_encoder", "text"]
 HeadKind = Literal["linear", "mlp"]
-Member = Literal["alignment", "text", "neighbours"]
+Member = Literal["alignment", "text", "neighbours", "contrastive"]
+Arm = Literal["full", "bitfit", "transfer", "dapt", "ungated", "gated", "pool"]
+Words = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda given: tuple(map(str, given if isinstance(given, list | tuple) else [given]))),
+    Field(min_length=1),
+]
+"""One may be given bare."""
 
 MAX_CLASSES = 100
 VILT_SHORT_SIDE = 256
 TEXT_TOKENS = 128
 
-_NAMES = {"data.source", "data.images", "dapt.data", "student.backbone", "teacher.backbone", "teacher.text_encoder"}
+ROLE_KEYS = ("data.holdout", "data.fold", "data.label_share", "data.label_noise")
+"""They decide each row's role and label."""
+DATA_NAMES = ("data.source", "data.images", "dapt.data", "teacher.soft_labels", "distill.unlabelled")
+MODEL_NAMES = ("student.backbone", "student.start_from", "teacher.backbone", "teacher.text_encoder")
+_NAMES = {*DATA_NAMES, *MODEL_NAMES}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -63,9 +74,9 @@ class Data(Section):
     split_column: str | None = None
     images: str | None = None
     """The folder or zip that a table's picture paths start from. Unset, the table's own folder."""
-    positive: tuple[str, ...] | None = Field(default=None, min_length=1)
+    positive: Words | None = None
     """The harmful labels. Unset, they must be evident."""
-    classes: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=MAX_CLASSES)
+    classes: Words | None = Field(default=None, max_length=MAX_CLASSES)
     """Every label, each as a class of its own. Unset, those of the data, where it has more than two."""
     pictures: bool = True
     """Without them, and without `ocr`, posts with the same words are copies, and one with no words is unlabelled."""
@@ -73,6 +84,12 @@ class Data(Section):
     """Read the words on each picture that comes without them."""
     holdout: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the training split held out when the source has no labelled test split."""
+    fold: int | None = Field(default=None, ge=0)
+    """Hold out this share of the training split, counted from 0, even where there is a test split."""
+    label_share: float = Field(default=1.0, gt=0, le=1)
+    """For studies: the share of training rows that keep their labels. The rest count as unlabelled."""
+    label_noise: float = Field(default=0.0, ge=0, lt=0.5)
+    """For studies: the share of those that are given a wrong label."""
 
     @property
     def reads_pictures(self) -> bool:
@@ -80,12 +97,7 @@ class Data(Section):
 
     @property
     def describes_a_table(self) -> bool:
-        return any(self.model_dump(exclude={"source", "classes", "pictures", "ocr", "holdout"}).values())
-
-    @field_validator("positive", "classes", mode="before")
-    @classmethod
-    def _as_words(cls, given: Any) -> Any:
-        return None if given is None else tuple(map(str, given if isinstance(given, list | tuple) else [given]))
+        return bool(self.images or self.positive or any(own for name, own in self if name.endswith("_column")))
 
 
 class Dapt(Optimisation):
@@ -100,14 +112,16 @@ class Dapt(Optimisation):
 
 
 class Teacher(Optimisation):
-    backbone: str | None = "timm/vit_large_patch14_clip_224.openai"
-    """The frozen open_clip model: a hub name or a folder. Unset, the teacher reads only text."""
-    text_encoder: str | None = "FacebookAI/roberta-base"
-    """The frozen Transformers encoder under the text classifier. Unset, the backbone's text tower."""
+    soft_labels: str | None = None
+    """Another model's logits, as JSON Lines. No teacher is then fitted."""
+    backbone: Words | None = ("timm/vit_large_patch14_clip_224.openai",)
+    """Frozen open_clip models, as hub names or folders. Unset, the teacher reads only text."""
+    text_encoder: Words | None = ("FacebookAI/roberta-base",)
+    """Frozen Transformers encoders, each under a text classifier. Unset, the backbones' text towers."""
     max_tokens: int = Field(default=TEXT_TOKENS, ge=8, le=8192)
     """Of a text, for the text encoder."""
     members: tuple[Member, ...] = Field(default=("alignment", "text"), min_length=1)
-    """Whose logits are combined."""
+    """Whose logits are combined. Each encoder gets its own."""
     weights: Literal["equal", "fitted"] = "equal"
     """Average the members, or weight them by how they do on rows that they were not fitted on."""
     folds: int = Field(default=1, ge=1, le=20)
@@ -127,6 +141,8 @@ class Student(Optimisation):
     """What kind of model the backbone is."""
     backbone: str = "dandelin/vilt-b32-mlm"
     """The pretrained model: a hub name or a folder."""
+    start_from: str | None = None
+    """A memeray model, whose tuned backbone takes that one's place under a new head."""
     head: HeadKind = "linear"
     """`linear` is Table 3's head, `mlp` is Eq. 3's."""
     head_width: int | None = Field(default=None, ge=1)
@@ -140,7 +156,7 @@ class Student(Optimisation):
     short_side: int | None = Field(default=None, ge=32, le=1024)
     """The picture's shorter side, in pixels. Unset, 256 for ViLT, and a dual encoder's own size."""
     max_tokens: int | None = Field(default=None, ge=8, le=8192)
-    """Text: a longer one loses its middle. Unset, 128."""
+    """For a text encoder, where unset is 128, or for CLIP."""
     max_steps: int | None = Field(default=None, ge=1)
     """Only the whole epochs that fit in this many updates are run, but at least one."""
     patience: int = Field(default=3, ge=1)
@@ -162,11 +178,26 @@ class Distill(Section):
     """λ. At 0 no teacher is run."""
     ramp_epochs: int = Field(default=2, ge=0)
     """Epochs over which λ comes into force."""
+    unlabelled: str | None = None
+    """A dataset whose training split the teacher labels for the student. It may be the task's own."""
 
 
 class Sweep(Section):
     seeds: int = Field(default=3, ge=2, le=100)
     """Fresh seeds on which the best settings and the control are run again."""
+
+
+class Ablate(Section):
+    arms: tuple[Arm, ...] | None = Field(default=None, min_length=1)
+    """Unset, every one that the settings allow."""
+    seeds: int = Field(default=3, ge=2, le=100)
+    """Runs of each arm."""
+    folds: bool = False
+    """Each seed holds out another share of the training split."""
+    full_learning_rate: float | None = Field(default=None, gt=0)
+    """For the `full` arm, which BitFit's would wreck. Unset, 2e-5."""
+    probe_c: float | None = Field(default=None, gt=0)
+    """scikit-learn's C, for the probe. Unset, the best out of fold."""
 
 
 class Report(Section):
@@ -225,6 +256,7 @@ class Settings(Section):
     student: Student = Student()
     distill: Distill = Distill()
     sweep: Sweep = Sweep()
+    ablate: Ablate = Ablate()
     report: Report = Report()
     promote: Promote = Promote()
     cluster: Cluster = Cluster()
@@ -238,7 +270,7 @@ class Settings(Section):
 
     def of_the_model(self) -> dict[str, Any]:
         """Nested, and without the sections that change no student."""
-        return self.model_dump(mode="json", exclude={"cluster", "sweep", "report", "promote"})
+        return self.model_dump(mode="json", exclude={"cluster", "sweep", "ablate", "report", "promote"})
 
     def pick(self, *keys: str) -> dict[str, Any]:
         """These settings, or whole sections, by dotted key: what an artifact's key covers."""
@@ -247,6 +279,11 @@ class Settings(Section):
     def names(self, *keys: str) -> dict[str, Any]:
         """What `pick` leaves out: the names of data and models, which count by their content."""
         return {key: value for key, value in self._under(keys).items() if key in _NAMES}
+
+    def named(self) -> list[str]:
+        """Every dataset and model that the settings name."""
+        values = filter(None, self._under(tuple(_NAMES)).values())
+        return [name for value in values for name in (value if isinstance(value, list) else [value])]
 
     def _under(self, keys: tuple[str, ...]) -> dict[str, Any]:
         flat = flatten(self.model_dump(mode="json"))
@@ -258,8 +295,8 @@ class Settings(Section):
             raise ValueError("The dual encoder has no DAPT. Leave dapt.data unset and dapt.epochs=0, or use ViLT.")
         if self.student.architecture == "vilt" and self.student.top_blocks is not None:
             raise ValueError("student.top_blocks is not for ViLT, which tunes every block. Leave it unset.")
-        unread = "student.short_side" if self.student.architecture == "text" else "student.max_tokens"
-        if self.value(unread):
+        unread = {"text": "student.short_side", "vilt": "student.max_tokens"}.get(self.student.architecture)
+        if unread and self.value(unread):
             raise ValueError(f"{unread} is not for student.architecture={self.student.architecture}. Leave it unset.")
         if not self.teacher.backbone and (self.teacher.members != ("text",) or not self.teacher.text_encoder):
             raise ValueError("Without teacher.backbone, set teacher.members=[text] and name a teacher.text_encoder.")
@@ -268,6 +305,8 @@ class Settings(Section):
         sees_pictures = self.student.architecture != "text" or (self.teacher.backbone and self.distill.weight)
         if sees_pictures and not self.data.pictures:
             raise ValueError("The student or the teacher reads pictures. Set data.pictures=true.")
+        if ((self.data.fold or 0) + 1) * self.data.holdout > 1.001 or (self.data.fold and not self.data.holdout):
+            raise ValueError(f"With data.holdout={self.data.holdout}, there is no fold {self.data.fold}.")
         if self.dapt.data and not self.dapt.epochs:
             raise ValueError("dapt.data is set, but dapt.epochs=0 skips DAPT. Change one of them.")
         if len(set(self.teacher.members)) < len(self.teacher.members):

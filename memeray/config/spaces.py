@@ -16,6 +16,7 @@ from memeray.errors import UserError
 _SHIPPED = resources.files("memeray.recipes") / "spaces"
 _DEFAULT_TRIALS = 16
 _MOST_TRIALS = 1000
+_FIXED = ("student.seed", "student.architecture", "student.start_from", "distill.unlabelled")
 
 
 class _Bounds(Section):
@@ -86,10 +87,9 @@ def _entries(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 def _dimension(key: str, given: Any, settings: Settings) -> list[Any] | Range:
     def checked(value: Any) -> Any:
         found = changed(settings, {key: value}).value(key)
-        if not key.startswith(("student.", "distill.")) or key in ("student.seed", "student.architecture"):
+        if not key.startswith(("student.", "distill.")) or key in _FIXED:
             raise UserError(
-                f"{key} cannot be searched. A sweep searches student.* and distill.*, "
-                "apart from the seed and the architecture."
+                f"{key} cannot be searched. A sweep searches student.* and distill.*, apart from {', '.join(_FIXED)}."
             )
         return found
 

@@ -5,7 +5,8 @@ Each row is a safetensors document, laid end to end with the others of its shard
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,9 @@ from memeray.store.location import Location
 
 Feed = Callable[[Sequence[np.ndarray]], Iterable[list[Example]]]
 """Takes batches of row numbers, and gives their examples in the same order."""
+Range = tuple[str, int, int]
+"""A file's whole path, an offset and a size."""
+Sliceable = TypeVar("Sliceable", np.ndarray, list)
 
 # From S3, a row smaller than this is read from the node's copy of its whole file.
 _WORTH_A_REQUEST = 32 * 2**10
@@ -36,17 +40,17 @@ def write_examples(folder: Location, name: str, examples: Iterable[Example]) -> 
     return pd.DataFrame(entries)
 
 
-def read_documents(folder: Location, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
-    def read(place: tuple[str, int, int]) -> bytes:
-        name, offset, size = place
-        file = _kept(folder / name) if folder.is_remote and size < _WORTH_A_REQUEST else folder / name
+def read_documents(ranges: Sequence[Range]) -> list[bytes]:
+    def read(place: Range) -> bytes:
+        path, offset, size = place
+        file = Location(path)
+        file = _kept(file) if file.is_remote and size < _WORTH_A_REQUEST else file
         if len(document := file.read_range(offset, size)) < size:
-            raise Failure(f"{folder / name} is cut short.")
+            raise Failure(f"{path} is cut short.")
         return document
 
-    places = list(ranges)
-    are_requests = any(size >= _WORTH_A_REQUEST for _, _, size in places)
-    return folder.map(read, places) if are_requests else list(map(read, places))
+    are_requests = any(size >= _WORTH_A_REQUEST for _, _, size in ranges)
+    return Location(ranges[0][0]).map(read, ranges) if are_requests else list(map(read, ranges))
 
 
 @cache
@@ -62,21 +66,30 @@ def parse_documents(documents: Iterable[bytes]) -> list[Example]:
 class Examples:
     """Row number `i` is the `i`-th row of `index`. It is a `Feed` that reads in the calling process."""
 
-    folder: Location
     index: pd.DataFrame
 
     @classmethod
-    def of(cls, rows: pd.DataFrame, folder: Location) -> "Examples":
+    def of(cls, rows: pd.DataFrame | None, folder: Location) -> "Examples":
+        """Without `rows`, all that are stored."""
         index = (folder / "index.parquet").read_table().to_pandas()
-        return cls(folder, index.iloc[positions(rows, index)].reset_index(drop=True))
+        index = index if rows is None else index.iloc[positions(rows, index)].reset_index(drop=True)
+        return cls(index.assign(file=f"{folder}/" + index["file"]))
 
-    def ranges(self, numbers: np.ndarray) -> Iterator[tuple[str, int, int]]:
-        return self.index.iloc[numbers][["file", "offset", "size"]].itertuples(index=False, name=None)
+    def __add__(self, later: "Examples") -> "Examples":
+        return Examples(pd.concat([self.index, later.index], ignore_index=True))
+
+    @cached_property
+    def _ranges(self) -> np.ndarray:
+        # Looking a batch up in the table took longer than reading it.
+        return self.index[["file", "offset", "size"]].to_numpy(object)
+
+    def ranges(self, numbers: np.ndarray) -> list[Range]:
+        return self._ranges[numbers].tolist()
 
     def __call__(self, batches: Sequence[np.ndarray]) -> Iterator[list[Example]]:
         for numbers in batches:
-            yield parse_documents(read_documents(self.folder, self.ranges(numbers)))
+            yield parse_documents(read_documents(self.ranges(numbers)))
 
 
-def in_batches(numbers: np.ndarray, size: int) -> list[np.ndarray]:
-    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+def in_batches(rows: Sliceable, size: int) -> list[Sliceable]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

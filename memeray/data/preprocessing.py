@@ -129,7 +129,7 @@ _CLIP_CLEANERS: dict[str, Callable[[str], str]] = {
 class ClipPreprocessor:
     """Gives `tokens` [context] and `pixels` [side, side, 3] in 8 bits, as open_clip's own transforms would."""
 
-    def __init__(self, folder: Path, side: int | None = None) -> None:
+    def __init__(self, folder: Path, side: int | None = None, max_tokens: int | None = None) -> None:
         config = read_config(folder, "open_clip_config.json")
         text, picture = config["model_cfg"]["text_cfg"], config.get("preprocess_cfg", {})
         self.side = side or config["model_cfg"]["vision_cfg"].get("image_size", 224)
@@ -146,7 +146,8 @@ class ClipPreprocessor:
         ):
             raise UserError(f"{folder} prepares its inputs in a way that memeray lacks. Use a CLIP or SigLIP model.")
         self.clean = _CLIP_CLEANERS[cleaner]
-        self.max_tokens = context = text.get("context_length", 77)
+        own_length = text.get("context_length", 77)
+        self.max_tokens = context = min(max_tokens or own_length, own_length)
         self.tokenizer = load_tokenizer(folder, context)
         self.pad_id = self._pad_id(folder) if has_own_tokenizer else 0
         self.tokenizer.enable_padding(length=context, pad_id=self.pad_id)

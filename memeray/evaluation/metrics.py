@@ -1,6 +1,6 @@
 """The figures that describe a detector on a set of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -40,17 +40,18 @@ def auroc(labels: np.ndarray, scores: np.ndarray) -> float:
     return float(np.mean([metrics.roc_auc_score(*ranking) for ranking in _rankings(labels, scores)]))
 
 
-def resampled_aurocs(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """A bootstrap within each class, so that each always appears. Equal labels draw equal rows, so models pair."""
-    areas = [_area_under_counts(*ranking) for ranking in _rankings(labels, scores)]
+def resamples(labels: np.ndarray) -> Iterator[np.ndarray]:
+    """How often each row is drawn, within its class. Equal labels draw equal rows, so that models pair."""
     classes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     generator = np.random.default_rng(0)
-    values = np.empty(RESAMPLES)
-    for resample in range(RESAMPLES):
+    for _ in range(RESAMPLES):
         drawn = np.concatenate([rows[generator.integers(len(rows), size=len(rows))] for rows in classes])
-        counts = np.bincount(drawn, minlength=len(labels))
-        values[resample] = sum(area(counts) for area in areas) / len(areas)
-    return values
+        yield np.bincount(drawn, minlength=len(labels))
+
+
+def resampled_aurocs(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    areas = [_area_under_counts(*ranking) for ranking in _rankings(labels, scores)]
+    return np.array([sum(area(counts) for area in areas) / len(areas) for counts in resamples(labels)])
 
 
 def _area_under_counts(is_positive: np.ndarray, scores: np.ndarray) -> Callable[[np.ndarray], float]:

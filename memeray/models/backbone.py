@@ -26,13 +26,18 @@ class Backbone(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """Of the activations that `precompute` gives."""
+        return torch.bfloat16 if torch.is_autocast_enabled(self.device.type) else torch.float32
+
     def precompute(self, examples: list[Example]) -> list[Example]:
         """Run the part that no training changes. `forward` takes the result."""
         return examples
 
     def embeddings(self, examples: list[Example]) -> list[Example]:
-        """For the teacher, from examples that have been through `precompute`."""
-        raise NotImplementedError
+        """For the teacher and the probe, from examples that have been through `precompute`."""
+        return [{"features": own} for own in to_array(self(examples).float())]
 
     def is_tunable(self, parameter_name: str) -> bool:
         """Whether the parameter lies above that part, on the way to the features."""

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
-import torch
 from timm.layers import Attention, AttentionPoolLatent
 from torch import Tensor, nn
 
@@ -16,7 +15,7 @@ from memeray.models.backbone import Backbone, stack, to_array
 from memeray.models.heads import side_by_side
 from memeray.models.hub import OPEN_CLIP
 from memeray.models.linear import pack_when_frozen
-from memeray.models.towers import image_tower, text_tower
+from memeray.models.towers import image_tower, shorten_text, text_tower
 
 
 def _load_clip(folder: Path, side: int | None = None) -> Any:
@@ -28,11 +27,21 @@ class DualEncoder(Backbone):
     """With `top_blocks`, `precompute` runs all but that many blocks of each tower; with 0, it gives embeddings."""
 
     def __init__(
-        self, folder: Path, top_blocks: int | None, side: int | None = None, packs_attention: bool = True
+        self,
+        folder: Path,
+        top_blocks: int | None,
+        side: int | None = None,
+        max_tokens: int | None = None,
+        packs_attention: bool = True,
     ) -> None:
         super().__init__(folder)
         self.clip = _load_clip(folder, side)
-        self.top_blocks, self.side = top_blocks, side
+        self.top_blocks = top_blocks
+        # Made again at every load, since open_clip's layout has no room for another size.
+        self.resized = ["visual.positional_embedding", "visual.trunk.pos_embed"] if side else []
+        if max_tokens:
+            shorten_text(self.clip, max_tokens)
+            self.resized += ["positional_embedding", "text.positional_embedding"]
         self.width = 2 * read_config(folder, OPEN_CLIP.config)["model_cfg"]["embed_dim"]
         pack_when_frozen(self.clip)
         for module in self.clip.modules() if packs_attention else ():
@@ -48,9 +57,8 @@ class DualEncoder(Backbone):
         if self.top_blocks == 0:
             image, text = self.clip.encode_image(pixels).float(), self.clip.encode_text(tokens).float()
         else:
-            dtype = torch.bfloat16 if torch.is_autocast_enabled(self.device.type) else torch.float32
-            image = image_tower(self.clip).below(pixels, self.top_blocks).to(dtype)
-            text = text_tower(self.clip).below(tokens, self.top_blocks).to(dtype)
+            image = image_tower(self.clip).below(pixels, self.top_blocks).to(self.stored_dtype)
+            text = text_tower(self.clip).below(tokens, self.top_blocks).to(self.stored_dtype)
         return _rows(examples, image, text)
 
     def embeddings(self, examples: list[Example]) -> list[Example]:
@@ -70,8 +78,7 @@ class DualEncoder(Backbone):
         return image, text
 
     def is_tunable(self, parameter_name: str) -> bool:
-        if self.side and parameter_name in ("clip.visual.positional_embedding", "clip.visual.trunk.pos_embed"):
-            # They are resampled at every load, since open_clip's layout has no room for another size.
+        if parameter_name.removeprefix("clip.") in self.resized:
             return False
         if self.top_blocks is None:
             return parameter_name not in ("clip.logit_scale", "clip.logit_bias")

@@ -38,7 +38,7 @@ class Encoder:
         if self.architecture == "text":
             assert self.max_tokens
             return TextPreprocessor(folder, self.max_tokens)
-        return ClipPreprocessor(folder, self.short_side)
+        return ClipPreprocessor(folder, self.short_side, self.max_tokens)
 
     def load(self, folder: Path) -> "Backbone":
         if self.architecture == "vilt":
@@ -51,7 +51,7 @@ class Encoder:
             return TextEncoder(folder, self.top_blocks)
         from memeray.models.dual_encoder import DualEncoder
 
-        return DualEncoder(folder, self.top_blocks, self.short_side)
+        return DualEncoder(folder, self.top_blocks, self.short_side, self.max_tokens)
 
     def load_for_dapt(self, folder: Path) -> "Backbone":
         """With its masked-language head, and so with `word_logits`."""

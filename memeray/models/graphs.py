@@ -60,20 +60,21 @@ class TextGraph(Graph):
         self.free_sizes = {"tokens": {1: "length"}, "mask": {1: "length"}}
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        return self.backbone.pooled(tokens, mask)
+        states = self.backbone.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
 class DualGraph(Graph):
     """Its towers have one size each, to which other sizes are padded or resized. The preprocessor's pass unchanged."""
 
-    def __init__(self, folder: Path, side: int | None) -> None:
+    def __init__(self, folder: Path, side: int | None, max_tokens: int | None) -> None:
         from memeray.models.dual_encoder import DualEncoder
 
         super().__init__()
-        self.backbone: Any = DualEncoder(folder, None, side, packs_attention=False)
+        self.backbone: Any = DualEncoder(folder, None, side, max_tokens, packs_attention=False)
         self.width = self.backbone.width
         self.free_sizes = {"tokens": {1: "length"}, "pixels": {1: "height", 2: "width"}}
-        self.sizes = ClipPreprocessor(folder, side)
+        self.sizes = ClipPreprocessor(folder, side, max_tokens)
 
     def forward(self, tokens: Tensor, pixels: Tensor) -> Tensor:
         clip, sizes = self.backbone.clip, self.sizes
@@ -89,5 +90,5 @@ class DualGraph(Graph):
 
 def load_graph(encoder: Encoder, folder: Path) -> Graph:
     if encoder.architecture == "dual_encoder":
-        return DualGraph(folder, encoder.short_side)
+        return DualGraph(folder, encoder.short_side, encoder.max_tokens)
     return ViltGraph(folder) if encoder.architecture == "vilt" else TextGraph(folder)

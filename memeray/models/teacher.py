@@ -1,7 +1,7 @@
 """The offline teacher: small members on frozen embeddings, whose logits are combined."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 import numpy as np
 import safetensors.torch
@@ -9,81 +9,84 @@ import torch
 from torch import Tensor, nn
 
 from memeray.data.preprocessing import Example
-from memeray.data.randomness import hash_text
+from memeray.data.roles import NO_FOLD
 from memeray.errors import check_format
 from memeray.models.backbone import stack
-from memeray.models.heads import Head, HeadShape, unit_scale
+from memeray.models.heads import Head, HeadShape, dropout, unit_scale
 from memeray.models.neighbours import Bank, vote
 from memeray.store.location import Location
 
 FORMAT = 1
-NO_FOLD = -1
 
 _COMMON_WIDTH = 512
 _HIDDEN_WIDTH = 256
 _DROPOUT = 0.5
 
 
-def assign_folds(fingerprints: Sequence[str], is_training: np.ndarray, folds: int) -> np.ndarray:
-    """By content, so that copies share a fold. Rows that every member or none is fitted on get NO_FOLD."""
-    drawn = (hash_text(fingerprints) % np.uint64(folds)).astype(np.int64)
-    return np.where(is_training & (folds > 1), drawn, NO_FOLD)
-
-
 @dataclass(frozen=True)
 class TeacherShape:
-    members: Sequence[str]
+    kinds: Sequence[str]
     folds: int
     neighbours: int
     classes: int
     widths: dict[str, int]
-    """Of the embeddings: `image`, `text`, and `sentence` where there is a text encoder."""
+    """Of the embeddings: `image`, `text` and `sentence`, and of further encoders `image_2` and so on."""
+
+    @property
+    def members(self) -> dict[str, tuple[str, list[str]]]:
+        """Each one's kind, and the embeddings that it reads."""
+        words = "sentence" if "sentence" in self.widths else "text"
+        members = {}
+        for kind in self.kinds:
+            reads = [words] if kind == "text" else ["image", "text"]
+            for ending in (name.removeprefix(reads[0]) for name in self.widths if name.startswith(reads[0])):
+                members[kind + ending] = kind, [name + ending for name in reads]
+        return members
 
 
-class AlignmentHead(nn.Module):
-    """Hate-CLIPper's: both embeddings mapped to one width, normalised and multiplied element by element."""
+class MemberHead(nn.Module):
+    """An MLP on one embedding. Two are first mapped to one width, normalised and multiplied, as in Hate-CLIPper."""
 
-    def __init__(self, shape: TeacherShape) -> None:
+    def __init__(self, shape: TeacherShape, reads: list[str]) -> None:
         super().__init__()
-        self.maps = nn.ModuleDict({name: nn.Linear(shape.widths[name], _COMMON_WIDTH) for name in ("image", "text")})
-        self.head = Head(_COMMON_WIDTH, HeadShape("mlp", shape.classes, _HIDDEN_WIDTH, _DROPOUT))
+        self.reads = reads
+        self.maps = nn.ModuleList(nn.Linear(shape.widths[name], _COMMON_WIDTH) for name in reads if len(reads) > 1)
+        width = _COMMON_WIDTH if self.maps else shape.widths[reads[0]]
+        self.head = Head(width, HeadShape("mlp", shape.classes, _HIDDEN_WIDTH, _DROPOUT))
 
     def forward(self, examples: Sequence[Example], seeds: np.ndarray | None = None) -> Tensor:
-        image, text = (unit_scale(map(_embeddings(self, examples, name))) for name, map in self.maps.items())
-        return self.head(image * text, seeds)
+        return self.head.layers[-1](self.hidden(examples, seeds))
+
+    def hidden(self, examples: Sequence[Example], seeds: np.ndarray | None = None) -> Tensor:
+        features, *others = (unit_scale(stack(examples, name, next(self.parameters()).device)) for name in self.reads)
+        if others:
+            features = unit_scale(self.maps[0](features)) * unit_scale(self.maps[1](*others))
+        return self.head.layers[1](self.head.layers[0](dropout(features, seeds, _DROPOUT)))
 
 
-class TextClassifier(nn.Module):
-    def __init__(self, shape: TeacherShape) -> None:
-        super().__init__()
-        self.reads = "sentence" if "sentence" in shape.widths else "text"
-        self.head = Head(shape.widths[self.reads], HeadShape("mlp", shape.classes, _HIDDEN_WIDTH, _DROPOUT))
-
-    def forward(self, examples: Sequence[Example], seeds: np.ndarray | None = None) -> Tensor:
-        return self.head(_embeddings(self, examples, self.reads), seeds)
-
-
-def _embeddings(model: nn.Module, examples: Sequence[Example], name: str) -> Tensor:
-    return unit_scale(stack(examples, name, next(model.parameters()).device))
-
-
-def embedding_pairs(examples: Sequence[Example]) -> np.ndarray:
-    return np.array([(example["image"], example["text"]) for example in examples])
+def embedding_pairs(examples: Sequence[Example], names: list[str]) -> np.ndarray:
+    """[rows, names, width]."""
+    return np.array([[example[name] for name in names] for example in examples])
 
 
 class Teacher(nn.Module):
-    """`heads[member][fold]` is fitted on the training rows outside that fold."""
+    """`heads[member][fold]` is fitted on the training rows outside that fold. The other members have a bank."""
 
     weights: Tensor
+    offsets: Tensor
 
-    def __init__(self, shape: TeacherShape, bank: Bank | None) -> None:
+    def __init__(self, shape: TeacherShape, banks: dict[str, Bank]) -> None:
         super().__init__()
-        self.shape, self.bank = shape, bank
-        kinds = {"alignment": AlignmentHead, "text": TextClassifier}
-        self.heads = {name: [kinds[name](shape) for _ in range(shape.folds)] for name in shape.members if name in kinds}
+        self.shape, self.banks, members = shape, banks, shape.members
+        self.heads = {
+            name: [MemberHead(shape, reads) for _ in range(shape.folds)]
+            for name, (kind, reads) in members.items()
+            if kind != "neighbours"
+        }
         for name, heads in self.heads.items():
             self.add_module(name, nn.ModuleList(heads))
-        self.register_buffer("weights", torch.full([len(shape.members)], 1 / len(shape.members)))
+        self.register_buffer("weights", torch.full([len(members)], 1 / len(members)))
+        self.register_buffer("offsets", torch.zeros(shape.classes))
 
     @torch.inference_mode()
     def member_logits(self, examples: Sequence[Example], folds: np.ndarray) -> np.ndarray:
@@ -91,34 +94,38 @@ class Teacher(nn.Module):
         own = folds[None] == np.arange(self.shape.folds)[:, None]
         shares = self.weights.new_tensor(np.where(folds == NO_FOLD, 1 / self.shape.folds, own))
         logits = []
-        for member in self.shape.members:
+        for member, (_, reads) in self.shape.members.items():
             if member in self.heads:
                 by_fold = torch.stack([head(examples) for head in self.heads[member]])
                 logits.append((shares[..., None] * by_fold).sum(0))
             else:
-                assert self.bank is not None
-                pairs = self.weights.new_tensor(embedding_pairs(examples))
-                logits.append(vote(self.bank, pairs, folds, self.shape.neighbours, self.shape.classes))
+                pairs = self.weights.new_tensor(embedding_pairs(examples, reads))
+                logits.append(vote(self.banks[member], pairs, folds, self.shape.neighbours, self.shape.classes))
         return torch.stack(logits, dim=1).cpu().numpy()
 
     def combine(self, member_logits: np.ndarray) -> np.ndarray:
-        return np.einsum("bmc,m->bc", member_logits, self.weights.cpu().numpy())
+        return np.einsum("bmc,m->bc", member_logits, self.weights.cpu().numpy()) + self.offsets.cpu().numpy()
 
     def save(self, folder: Location) -> None:
         (folder / "teacher.json").write_json({"format": FORMAT, "shape": asdict(self.shape)})
         (folder / "teacher.safetensors").write_bytes(safetensors.torch.save(self.state_dict()))
-        for name, array in vars(self.bank).items() if self.bank else ():
-            with (folder / f"bank_{name}.npy").create() as file:
-                np.save(file, array, allow_pickle=False)
+        for member, bank in self.banks.items():
+            for name, array in vars(bank).items():
+                with (folder / f"{member}/{name}.npy").create() as file:
+                    np.save(file, array, allow_pickle=False)
 
     @classmethod
     def load(cls, folder: Location) -> "Teacher":
         description = (folder / "teacher.json").read_json()
         check_format(description["format"], FORMAT, folder)
-        shape, bank = TeacherShape(**description["shape"]), None
-        if "neighbours" in shape.members:
-            names = ("embeddings", "labels", "folds")
-            bank = Bank(*(np.load((folder / f"bank_{name}.npy").local(), mmap_mode="r") for name in names))
-        teacher = cls(shape, bank)
+        shape = TeacherShape(**description["shape"])
+        banks = {
+            member: Bank(
+                *(np.load((folder / f"{member}/{own.name}.npy").local(), mmap_mode="r") for own in fields(Bank))
+            )
+            for member, (kind, _) in shape.members.items()
+            if kind == "neighbours"
+        }
+        teacher = cls(shape, banks)
         teacher.load_state_dict(safetensors.torch.load((folder / "teacher.safetensors").read_bytes()))
         return teacher

@@ -1,24 +1,22 @@
-"""Any Transformers text encoder as a backbone, run on groups of texts of about one length."""
+"""Any Transformers text encoder as a backbone."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoModelForMaskedLM
 
-from memeray.data.preprocessing import Example, by_length
+from memeray.data.preprocessing import Example
 from memeray.errors import UserError
 from memeray.models.backbone import Backbone, from_array, stack, to_array
 from memeray.models.hub import TRANSFORMERS
 from memeray.models.linear import pack_when_frozen
+from memeray.models.text_batches import Group, choose_attention, groups
 
-# Padding tokens that cost about as much as one more pass through the blocks.
-_SPARE_TOKENS = {"cpu": 128, "cuda": 4096}
 _PROBE = [{"tokens": np.arange(3, 8)}]
 
 
@@ -50,6 +48,7 @@ class _Text(Backbone):
         super().__init__(folder)
         self.kind, self.encoder = kind, _load(kind, folder)
         self.width = self.encoder.config.hidden_size
+        choose_attention(self.encoder)
 
     def save(self, folder: Path, tuned: Mapping[str, Tensor]) -> None:
         original = _load(self.kind, self.folder)
@@ -58,14 +57,8 @@ class _Text(Backbone):
         changes = {name.removeprefix("encoder."): tensor for name, tensor in tuned.items()}
         self._write(folder / TRANSFORMERS.weights[0], weights | changes)
 
-    def _groups(self, examples: Sequence[Example]) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-        """Each group's places among the examples, and the encoder's arguments."""
-        lengths = [len(example["tokens"]) for example in examples]
-        for places in by_length(lengths, _SPARE_TOKENS[self.device.type]):
-            rows = [torch.from_numpy(examples[place]["tokens"]).long() for place in places]
-            tokens = pad_sequence(rows, batch_first=True, padding_value=self.encoder.config.pad_token_id or 0)
-            mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-            yield places, {"input_ids": tokens.to(self.device), "attention_mask": mask.to(self.device)}
+    def _groups(self, examples: Sequence[Example]) -> Iterator[Group]:
+        return groups([example["tokens"] for example in examples], self.encoder.config, self.device)
 
 
 class TextEncoder(_Text):
@@ -83,13 +76,11 @@ class TextEncoder(_Text):
             return examples
         if self.top_blocks == 0:
             return self.embeddings(examples)
-        dtype = torch.bfloat16 if torch.is_autocast_enabled(self.device.type) else torch.float32
-        computed: dict[int, Example] = {}
-        for places, inputs in self._groups(examples):
-            for place, states in zip(places, to_array(self._below(inputs).to(dtype)), strict=True):
-                tokens = examples[place]["tokens"]
-                computed[place] = {"tokens": tokens, "states": states[: len(tokens)]}
-        return [computed[place] for place in range(len(examples))]
+        states: dict[int, Tensor] = {}
+        for group in self._groups(examples):
+            below = group.unpadded(self._below(group.inputs)).to("cpu", self.stored_dtype)
+            states |= dict(zip(group.places, below.split(group.lengths), strict=True))
+        return [{"tokens": own["tokens"], "states": to_array(states[place])} for place, own in enumerate(examples)]
 
     def embeddings(self, examples: list[Example]) -> list[Example]:
         return [{"sentence": mean} for mean in to_array(self._means(examples))]
@@ -99,10 +90,6 @@ class TextEncoder(_Text):
             return stack(examples, "sentence", self.device)
         return self._means(examples)
 
-    def pooled(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state.float()
-        return (states * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
-
     def is_tunable(self, parameter_name: str) -> bool:
         if not self.top_blocks:
             return self.top_blocks is None
@@ -110,15 +97,12 @@ class TextEncoder(_Text):
 
     def _means(self, examples: Sequence[Example]) -> Tensor:
         order, means = [], []
-        for places, inputs in self._groups(examples):
-            order += places
-            if "states" not in examples[0]:
-                means.append(self.pooled(**inputs))
-                continue
-            states = [from_array(examples[place]["states"], self.device).float() for place in places]
-            with self._only_top_blocks(pad_sequence(states, batch_first=True)):
-                means.append(self.pooled(**inputs))
-        return torch.cat(means)[np.argsort(order)]
+        for group in self._groups(examples):
+            with self._only_top_blocks(examples, group) if "states" in examples[0] else nullcontext():
+                states = group.unpadded(self.encoder(**group.inputs).last_hidden_state).float()
+            order += group.places
+            means += [own.mean(0) for own in states.split(group.lengths)]
+        return torch.stack([means[place] for place in np.argsort(order)])
 
     def _find_blocks(self, top_blocks: int) -> None:
         """Models name their blocks differently, and some do more between them, so the cut is tried out."""
@@ -144,9 +128,10 @@ class TextEncoder(_Text):
         raise RuntimeError("The encoder did not run its blocks.")
 
     @contextmanager
-    def _only_top_blocks(self, states: Tensor) -> Iterator[None]:
+    def _only_top_blocks(self, examples: Sequence[Example], group: Group) -> Iterator[None]:
         """The encoder's own pass still makes the masks and the position biases, which differ from model to model."""
-        blocks = self.encoder.get_submodule(self._stack)
+        stored = np.concatenate([examples[place]["states"] for place in group.places])
+        blocks, states = self.encoder.get_submodule(self._stack), group.padded(from_array(stored, self.device).float())
         self.encoder.set_submodule(self._stack, blocks[self._top[0] :])
         try:
             with blocks[self._top[0]].register_forward_pre_hook(lambda _, arguments: (states, *arguments[1:])):
@@ -164,16 +149,17 @@ class MaskedText(_Text):
     def word_logits(self, examples: Sequence[Example], masked: Sequence[np.ndarray]) -> Tensor:
         """[all masked positions, vocabulary]."""
         logits: dict[int, Tensor] = {}
-        for places, inputs in self._groups(examples):
-            own = [masked[place] for place in places]
-            logits |= dict(zip(places, self._logits_at(own, inputs).split(list(map(len, own))), strict=True))
+        for group in self._groups(examples):
+            own = [masked[place] for place in group.places]
+            logits |= dict(zip(group.places, self._logits_at(own, group).split(list(map(len, own))), strict=True))
         return torch.cat([logits[place] for place in range(len(examples))])
 
-    def _logits_at(self, masked: list[np.ndarray], inputs: dict[str, Tensor]) -> Tensor:
-        rows = np.repeat(np.arange(len(masked)), list(map(len, masked)))
+    def _logits_at(self, masked: list[np.ndarray], group: Group) -> Tensor:
+        starts = np.cumsum(group.lengths) - group.lengths
+        places = np.concatenate([start + own for start, own in zip(starts, masked, strict=True)])
 
         def keep_masked(encoder: nn.Module, arguments: Any, output: Any) -> None:
-            output.last_hidden_state = output.last_hidden_state[rows, np.concatenate(masked)][None]
+            output.last_hidden_state = group.unpadded(output.last_hidden_state)[places][None]
 
         with self.encoder.base_model.register_forward_hook(keep_masked):
-            return self.encoder(**inputs).logits[0]
+            return self.encoder(**group.inputs).logits[0]

@@ -61,12 +61,27 @@ def image_tower(clip: Any) -> Tower:
     )
 
 
-def text_tower(clip: Any) -> Tower:
-    # The original CLIP class keeps its text tower's parts on itself.
+def _text_parts(clip: Any, refusal: str) -> tuple[Any, str]:
+    """What holds them, and how their names begin: the original CLIP class keeps them on itself."""
     text, prefix = (clip.text, "") if hasattr(clip, "text") else (clip, "text_")
     is_plain = getattr(text, "cls_emb", None) is None and not getattr(text, "use_pad_mask", False)
     if not (is_plain and isinstance(getattr(text, "transformer", None), Transformer)):
-        raise UserError(_UNSUPPORTED)
+        raise UserError(refusal)
+    return text, prefix
+
+
+def shorten_text(clip: Any, tokens: int) -> None:
+    """Changes nothing for a text that fits, where no token looks ahead. SigLIP's do, and need their padding."""
+    refusal = "This open_clip model reads its texts' padding too, as SigLIP does. Leave student.max_tokens unset."
+    text, prefix = _text_parts(clip, refusal)
+    if text.attn_mask is None or getattr(text, f"{prefix}pool_type") not in ("argmax", "eos"):
+        raise UserError(refusal)
+    text.positional_embedding = nn.Parameter(text.positional_embedding.data[:tokens].clone())
+    text.attn_mask = text.attn_mask[:tokens, :tokens]
+
+
+def text_tower(clip: Any) -> Tower:
+    text, prefix = _text_parts(clip, _UNSUPPORTED)
     pool_type, eos_id = getattr(text, f"{prefix}pool_type"), getattr(text, f"{prefix}eos_id", None)
     pick = partial(text_global_pool, pool_type=pool_type, eos_token_id=eos_id)
     last = text.transformer.resblocks[-1]

@@ -4,8 +4,8 @@ dapt:
   epochs: 0
 teacher:
   backbone: timm/ViT-B-16-SigLIP
-  text_encoder: sentence-transformers/all-MiniLM-L6-v2
-  members: [alignment, text, neighbours]
+  text_encoder: sentence-transformers/all-mpnet-base-v2
+  members: [contrastive, text, neighbours]
   weights: fitted
   folds: 5
 student:
@@ -16,3 +16,8 @@ student:
   head_width: 256
   dropout: 0.5
   epochs: 4
+distill:
+  tau: 0.52
+  temperature: 3.5
+  weight: 1.2
+  ramp_epochs: 1

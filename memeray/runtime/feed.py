@@ -18,14 +18,13 @@ import pyarrow as pa
 from memeray.data.examples import Examples, parse_documents, read_documents
 from memeray.data.preprocessing import Example
 from memeray.runtime.cluster import on_node
-from memeray.store.location import Location
 
 _TASKS_PER_WINDOW = 8
 _READERS = 2
 
 
-def _read_batches(plan: pa.Table, folder: Location) -> pa.Table:
-    batches = [read_documents(folder, json.loads(ranges)) for ranges in plan["ranges"].to_pylist()]
+def _read_batches(plan: pa.Table) -> pa.Table:
+    batches = [read_documents(json.loads(ranges)) for ranges in plan["ranges"].to_pylist()]
     return pa.table({"documents": pa.array(batches, pa.list_(pa.large_binary()))})
 
 
@@ -61,13 +60,12 @@ class RayFeed:
     def _read(self, batches: list[np.ndarray]) -> list[pa.Table]:
         import ray.data
 
-        plan = [{"ranges": json.dumps(list(self.examples.ranges(batch)))} for batch in batches]
+        plan = [{"ranges": json.dumps(self.examples.ranges(batch))} for batch in batches]
         dataset: Any = ray.data.from_items(plan, override_num_blocks=min(len(plan), _TASKS_PER_WINDOW))
         dataset.context.execution_options.preserve_order = True
         # The tasks only wait for storage. Reserving no CPU, they run even when the workers hold them all.
         dataset = dataset.map_batches(
             _read_batches,
-            fn_args=(self.examples.folder,),
             batch_size=None,
             batch_format="pyarrow",
             num_cpus=0,
@@ -78,4 +76,4 @@ class RayFeed:
             return ray.get(dataset.to_arrow_refs())
         except ray.exceptions.RayTaskError:
             # Read here, a damaged file or a refusal raises its own clear error, and a passing fault none.
-            return [_read_batches(pa.Table.from_pylist(plan), self.examples.folder)]
+            return [_read_batches(pa.Table.from_pylist(plan))]

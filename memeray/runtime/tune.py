@@ -1,4 +1,4 @@
-"""A schedule's trials on Ray Tune, an epoch at a step, on actors that pass from one trial to the next.
+"""A schedule's trials on Ray Tune, an epoch at a step, on actors that may pass from one trial to the next.
 
 Import this after `connect`.
 """
@@ -23,8 +23,7 @@ from memeray.progress import say
 from memeray.runtime.crew import Crew, Work
 from memeray.runtime.planning import Resources
 from memeray.runtime.room import require_possible, waiting_for
-from memeray.search.schedule import Schedule
-from memeray.search.trials import Trial
+from memeray.search.trials import Agenda, Trial
 
 _RETRIES = 2
 _SECONDS_BEFORE_A_NOTICE = 60
@@ -54,7 +53,7 @@ class _Epochs(tune.Trainable):
 
 
 class _Source(Searcher):
-    def __init__(self, schedule: Schedule, order_for: Callable[[Trial], Any], parallel: int) -> None:
+    def __init__(self, schedule: Agenda, order_for: Callable[[Trial], Any], parallel: int) -> None:
         super().__init__()
         self.schedule, self.order_for, self.parallel = schedule, order_for, parallel
         self.running: dict[str, Trial] = {}
@@ -123,7 +122,12 @@ def _unwrapped() -> Iterator[None]:
 
 
 def run_trials(
-    schedule: Schedule, order_for: Callable[[Trial], Any], work: Work, resources: Resources, parallel: int
+    schedule: Agenda,
+    order_for: Callable[[Trial], Any],
+    work: Work,
+    resources: Resources,
+    parallel: int,
+    reuses_actors: bool = True,
 ) -> None:
     """`work(order, epochs)` trains until that many epochs are done, from the trial's own checkpoint."""
     os.environ.update(_ENVIRONMENT | {"TUNE_MAX_PENDING_TRIALS_PG": str(parallel)})
@@ -138,7 +142,7 @@ def run_trials(
             scheduler=_Judge(source),
             callbacks=[_Watch(source, resources)],
             num_samples=-1,
-            reuse_actors=True,
+            reuse_actors=reuses_actors,
             max_failures=_RETRIES,
             raise_on_failed_trial=False,
             storage_path=scratch,

@@ -1,7 +1,7 @@
 """A sweep's trials, and the ledger from which it resumes."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from memeray.errors import check_format
 from memeray.store.location import Location
@@ -62,6 +62,18 @@ class Trial:
         """The best of the epochs in which distillation acted, or 0 if there were none."""
         acted = self.history[bool(self.course.first_epoch) :] if self.course.coverage and self.has_result else []
         return max((epoch["val_auroc"] for epoch in acted), default=0)
+
+
+class Agenda(Protocol):
+    """What decides which trials run, and for how long."""
+
+    def upcoming(self) -> Trial | None: ...
+
+    def start(self, trial: Trial) -> None: ...
+
+    def observe(self, trial: Trial, outcome: dict[str, Any]) -> bool: ...
+
+    def crash(self, trial: Trial, cause: str) -> None: ...
 
 
 @dataclass

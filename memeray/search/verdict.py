@@ -1,27 +1,22 @@
 """What the reruns show on the held-out rows."""
 
+from operator import sub
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
-from memeray.evaluation.metrics import RESAMPLES, auroc, interval, resampled_aurocs
+from memeray.evaluation.estimates import estimate_auroc, over_seeds
 from memeray.search.trials import Trial
 
 Gain = dict[str, Any]
 
 
 def gain_over_seeds(labels: np.ndarray, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Gain:
-    """The mean gain in AUROC of each seed's first margins over its second, with a 95% interval.
-
-    The interval covers the choice of rows, by a paired bootstrap, and that of seeds, by Student's t.
-    """
-    new, old = (np.array([auroc(labels, margins) for margins in arm]) for arm in zip(*pairs, strict=True))
-    by_rows = np.mean([resampled_aurocs(labels, one) - resampled_aurocs(labels, other) for one, other in pairs], axis=0)
-    by_seeds = stats.sem(new - old) * stats.t.ppf((np.arange(RESAMPLES) + 0.5) / RESAMPLES, len(pairs) - 1)
-    low, high = interval(by_rows + by_seeds)
-    figures = {"gain": float(np.mean(new - old)), "low": low, "high": high}
-    return figures | {"auroc": float(new.mean()), "baseline": float(old.mean()), "seeds": len(pairs)}
+    """The mean gain in AUROC of each seed's first margins over its second, with a 95% interval."""
+    new, old = ([estimate_auroc(labels, margins) for margins in arm] for arm in zip(*pairs, strict=True))
+    gain = over_seeds(list(map(sub, new, old)))
+    means = {"auroc": over_seeds(new)["mean"], "baseline": over_seeds(old)["mean"]}
+    return {"gain": gain.pop("mean")} | gain | means | {"seeds": len(pairs)}
 
 
 def compare(labels: np.ndarray, reruns: list[Trial], baselines: list[Trial]) -> Gain | None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from memeray.config.settings import TEXT_TOKENS, VILT_SHORT_SIDE, Student
 from memeray.data.preprocessing import Preprocessor, read_config
 from memeray.errors import UserError
+from memeray.inference.saved import BACKBONE
 from memeray.models.encoders import Encoder
 from memeray.models.hub import Pretrained, find_pretrained
 from memeray.stages.demo import DEMO, demo_models
 from memeray.stages.pipeline import Pipeline, once
+from memeray.stages.saved_models import starting_model
 from memeray.store.location import Location
 
 
@@ -44,24 +46,28 @@ def student_encoder(student: Student) -> Encoder:
     return Encoder(student.architecture, short_side, student.top_blocks, max_tokens)
 
 
-def student_reader(pipeline: Pipeline) -> Reader:
-    student = pipeline.settings.student
-    return _find(pipeline, student_encoder(student), student.backbone, "student.backbone")
+def student_reader(pipeline: Pipeline, needs_weights: bool = True) -> Reader:
+    student, start = pipeline.settings.student, starting_model(pipeline)
+    name = str(start.folder / BACKBONE) if start else student.backbone
+    return _find(pipeline, student_encoder(student), name, "student.backbone", needs_weights)
 
 
 def student_preprocessor(pipeline: Pipeline) -> Preprocessor:
     """For which no weights are downloaded."""
-    student = pipeline.settings.student
-    reader = _find(pipeline, student_encoder(student), student.backbone, "student.backbone", needs_weights=False)
+    reader = student_reader(pipeline, needs_weights=False)
     return reader.encoder.preprocessor(reader.pretrained.folder(needs_weights=False))
 
 
-def teacher_readers(pipeline: Pipeline) -> list[Reader]:
+def teacher_readers(pipeline: Pipeline) -> list[tuple[str, Reader]]:
+    """Each with the ending of its embeddings' and its members' names: none for the first of a kind, then `_2`."""
     teacher = pipeline.settings.teacher
-    readers = []
-    if teacher.backbone:
-        readers.append(_find(pipeline, Encoder("dual_encoder", top_blocks=0), teacher.backbone, "teacher.backbone"))
-    if teacher.text_encoder and "text" in teacher.members:
-        encoder = Encoder("text", top_blocks=0, max_tokens=teacher.max_tokens)
-        readers.append(_find(pipeline, encoder, teacher.text_encoder, "teacher.text_encoder"))
-    return readers
+    text_encoders = teacher.text_encoder if "text" in teacher.members else None
+    kinds = (
+        ("teacher.backbone", teacher.backbone, Encoder("dual_encoder", top_blocks=0)),
+        ("teacher.text_encoder", text_encoders, Encoder("text", top_blocks=0, max_tokens=teacher.max_tokens)),
+    )
+    return [
+        (f"_{number}" * (number > 1), _find(pipeline, encoder, name, setting))
+        for setting, names, encoder in kinds
+        for number, name in enumerate(names or (), start=1)
+    ]

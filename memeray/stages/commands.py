@@ -3,11 +3,16 @@
 from typing import Any
 
 from memeray.config.loading import changed
+from memeray.config.settings import Data
 from memeray.config.spaces import Space
+from memeray.data.roles import TRAIN
 from memeray.inference.saved import IN_ARTIFACT, SavedModel
+from memeray.stages import ablate as ablate_stage
+from memeray.stages import calibrate as calibrate_stage
 from memeray.stages import dapt as dapt_stage
 from memeray.stages import evaluate as evaluate_stage
 from memeray.stages import export as export_stage
+from memeray.stages import matrix as matrix_stage
 from memeray.stages import promote as promote_stage
 from memeray.stages import soft_labels as soft_labels_stage
 from memeray.stages import student as student_stage
@@ -40,8 +45,10 @@ def teacher(pipeline: Pipeline) -> Output:
 
 
 def soft_labels(pipeline: Pipeline) -> Output:
-    labels, export = soft_labels_stage.soft_labels(pipeline), soft_labels_stage.export_soft_labels(pipeline)
-    return {"uri": str(labels.folder), "export": str(export.folder)} | _pick(export, "coverage")
+    labels, export = soft_labels_stage.soft_labels(pipeline, TRAIN), soft_labels_stage.export_soft_labels(pipeline)
+    return (
+        {"uri": str(labels.folder), "export": str(export.folder)} | _pick(labels, "members") | _pick(export, "coverage")
+    )
 
 
 def student(pipeline: Pipeline) -> Output:
@@ -66,9 +73,38 @@ def sweep(pipeline: Pipeline, space: Space, trials: int) -> Output:
     return findings | {name: output[name] for name in ("model", "registered")} | {"report": str(artifact.folder / PAGE)}
 
 
+def ablate(pipeline: Pipeline) -> Output:
+    artifact = ablate_stage.ablate(pipeline)
+    return _pick(artifact, "table", "gains", "answer") | {"report": str(artifact.folder / PAGE)}
+
+
 def evaluate(pipeline: Pipeline, model: str) -> Output:
     found, name = open_model(pipeline, model)
     return {"model": model} | _evaluation(for_judging(pipeline, found, name), found)
+
+
+def matrix(pipeline: Pipeline, model: list[str], on: list[Data]) -> Output:
+    artifact = matrix_stage.matrix(pipeline, model, on)
+    return _pick(artifact, "cells") | {"report": str(artifact.folder / PAGE)}
+
+
+def calibrate(
+    pipeline: Pipeline,
+    model: str,
+    name: str | None = None,
+    min_precision: float | None = None,
+    max_false_positive_rate: float | None = None,
+) -> Output:
+    found, own_name = open_model(pipeline, model)
+    # Under its own name it would become the challenger for the platform that it was trained on.
+    name = changed(pipeline.settings, {"name": name or f"{own_name.removesuffix('-calibrated')}-calibrated"}).name
+    pipeline = for_judging(pipeline, found, name)
+    artifact = calibrate_stage.calibrate(pipeline, found, min_precision, max_false_positive_rate)
+    made = SavedModel.open(artifact.folder / IN_ARTIFACT)
+    output: Output = {"model": str(made.folder)}
+    if not made.description.exported:
+        output["registered"] = register(pipeline.tracker, made, artifact.run_id, artifact.key).uri
+    return output | {name: artifact.result.get(name) for name in ("rows", "threshold", "rates")}
 
 
 def promote(pipeline: Pipeline, model: str | None) -> Output:

@@ -5,12 +5,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from memeray.config.settings import Settings
 from memeray.data.examples import Examples
 from memeray.data.preprocessing import mask_id
-from memeray.data.roles import TRAIN, assign_roles
 from memeray.data.shards import row_hashes
 from memeray.errors import UserError
 from memeray.models.hub import TRANSFORMERS, Pretrained
@@ -18,9 +16,9 @@ from memeray.progress import Report
 from memeray.runtime.feed import RayFeed
 from memeray.runtime.train import train_on_workers
 from memeray.stages.backbones import Reader, student_reader
-from memeray.stages.ingest import ingest
 from memeray.stages.inputs import prepare_inputs
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
+from memeray.stages.rows import corpus_rows
 from memeray.store.artifacts import Artifact, Spec, digest
 from memeray.store.location import Location
 
@@ -51,7 +49,7 @@ def dapt_spec(pipeline: Pipeline) -> Spec:
         1,
         settings.pick("seed", "precision", "dapt"),
         {"inputs": prepare_inputs(pipeline, uri, reader).key, "backbone": reader.pretrained.revision, "rows": rows},
-        {"dapt.data": uri} | settings.names("student.backbone"),
+        {"dapt.data": uri} | settings.names("student"),
     )
 
 
@@ -69,19 +67,6 @@ def dapt(pipeline: Pipeline) -> Artifact:
         return train_on_workers(training, job.cluster, job.report)
 
     return pipeline.make(spec, build, [inputs])
-
-
-def corpus_rows(pipeline: Pipeline, uri: str | None) -> pd.DataFrame:
-    """The training split, labelled or not, less the task's validation and held-out memes and their copies."""
-    data = pipeline.settings.data
-    index = ingest(pipeline, uri).index
-    corpus = index[index["split"] == "train"]
-    if data.source:
-        task = assign_roles(ingest(pipeline, data.source).index, data.holdout)
-        corpus = corpus[~corpus["fingerprint"].isin(task.loc[task["role"] != TRAIN, "fingerprint"])]
-    if corpus.empty:
-        raise UserError(f"{uri} has no training rows for DAPT. Name another corpus with dapt.data.")
-    return corpus
 
 
 def _train(

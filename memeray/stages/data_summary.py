@@ -3,7 +3,7 @@
 from typing import Any
 
 from memeray.data.preprocessing import Preprocessor
-from memeray.data.roles import HELD_OUT, TRAIN, VAL, assign_roles
+from memeray.data.roles import HELD_OUT, TRAIN, VAL
 from memeray.data.rows import Meme
 from memeray.data.shards import Shards
 from memeray.errors import UserError
@@ -12,6 +12,7 @@ from memeray.stages.backbones import student_preprocessor
 from memeray.stages.ingest import ingest
 from memeray.stages.ocr import shards_with_ocr
 from memeray.stages.pipeline import Pipeline
+from memeray.stages.rows import task_rows
 from memeray.stages.sources import ocr_rule
 
 _SAMPLED_SHARDS = 20
@@ -21,7 +22,7 @@ def data_summary(pipeline: Pipeline) -> dict[str, Any]:
     data = pipeline.settings.data
     rule = ocr_rule(pipeline, data.source)
     dataset, shards = ingest(pipeline, data.source), shards_with_ocr(pipeline, data.source, rule)
-    result, roles = dataset.artifact.result, assign_roles(dataset.index, data.holdout)["role"]
+    result, roles = dataset.artifact.result, task_rows(pipeline)["role"]
     try:
         cut = _text_cut(shards, dataset.index["shard"].unique().tolist(), student_preprocessor(pipeline))
     except UserError as error:

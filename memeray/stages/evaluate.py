@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from memeray.config.settings import Precision
+from memeray.config.settings import ROLE_KEYS, Precision
 from memeray.data.labels import plain_label
-from memeray.data.roles import HELD_OUT, TRAIN, VAL, assign_roles
+from memeray.data.roles import HELD_OUT, TRAIN, VAL
 from memeray.data.rows import KEY
 from memeray.data.shards import Shards, positions
 from memeray.errors import UserError
@@ -19,6 +19,7 @@ from memeray.stages.decoding import Decoded, Decoder
 from memeray.stages.ingest import ingest
 from memeray.stages.ocr import shards_with_ocr
 from memeray.stages.pipeline import Job, Pipeline
+from memeray.stages.rows import task_rows
 from memeray.stages.sharing import require_shared
 from memeray.stages.sources import ocr_rule
 from memeray.store.artifacts import Artifact, Spec
@@ -33,7 +34,7 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
     spec = Spec(
         "evaluate",
         2,
-        settings.pick("precision", "data.holdout"),
+        settings.pick("precision", *ROLE_KEYS),
         {"data": shards.fingerprint, "model": model.fingerprint},
         {"model": str(model.folder)} | settings.names("data.source"),
     )
@@ -41,20 +42,10 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
     def build(job: Job) -> dict[str, Any]:
         from memeray.evaluation.metrics import describe, score_table
 
-        rows = rows_to_score(assign_roles(dataset.index, settings.data.holdout), model)
+        rows = rows_to_score(task_rows(pipeline), model)
         if rows.empty:
             raise UserError(f"{settings.data.source} has no labelled validation or held-out rows to evaluate on.")
-        require_shared([model.folder])
-        encoder, folder = model.description.encoder, model.folder
-        work = Work(
-            partial(_Scorer, folder, settings.precision, job.cluster.micro_batch),
-            has_model=True,
-            make_decoder=partial(Decoder, shards, rows[KEY], encoder, lambda: folder.local() / BACKBONE),
-        )
-        parts = job.map(work, rows.groupby("shard").size().to_dict())
-        scored = pd.concat(map(pd.DataFrame, parts.values()))
-        logits = np.array(scored["logits"].tolist())[positions(rows, scored)]
-
+        logits = logits_of(job, model, shards, rows, settings.precision)
         table = score_table(rows["label"].to_numpy(), logits, model.description.calibration)
         scores = rows[[*KEY, "role", "fingerprint", "seen"]].join(table)
         (job.folder / "scores.parquet").write_table(pa.Table.from_pandas(scores, preserve_index=False))
@@ -68,6 +59,19 @@ def evaluate(pipeline: Pipeline, model: SavedModel, made_by: Artifact | None = N
         return {"metrics": metrics}
 
     return pipeline.make(spec, build, [dataset.artifact, *filter(None, [made_by])])
+
+
+def logits_of(job: Job, model: SavedModel, shards: Shards, rows: pd.DataFrame, precision: Precision) -> np.ndarray:
+    """[rows, classes], from the stored pictures and text."""
+    require_shared([model.folder])
+    encoder, folder = model.description.encoder, model.folder
+    work = Work(
+        partial(_Scorer, folder, precision, job.cluster.micro_batch),
+        has_model=True,
+        make_decoder=partial(Decoder, shards, rows[KEY], encoder, lambda: folder.local() / BACKBONE),
+    )
+    scored = pd.concat(map(pd.DataFrame, job.map(work, rows.groupby("shard").size().to_dict()).values()))
+    return np.array(scored["logits"].tolist())[positions(rows, scored)]
 
 
 def shards_for(pipeline: Pipeline, model: SavedModel) -> Shards:

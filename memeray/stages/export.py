@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from memeray.data.roles import TRAIN, VAL, assign_roles
+from memeray.config.settings import ROLE_KEYS
+from memeray.data.roles import TRAIN, VAL
 from memeray.data.rows import memes_in
 from memeray.data.shards import Shards
 from memeray.errors import Refusal, UserError
@@ -17,6 +18,7 @@ from memeray.progress import Report, Update
 from memeray.stages.evaluate import rows_to_score, shards_for
 from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline
+from memeray.stages.rows import task_rows
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
 
@@ -36,7 +38,7 @@ def export(pipeline: Pipeline, model: SavedModel, int8: bool) -> Artifact:
     def build(job: Job) -> dict[str, Any]:
         from memeray.inference.export import write_export
 
-        source, roles = Detector(model.folder, "float32"), assign_roles(dataset.index, settings.data.holdout)
+        source, roles = Detector(model.folder, "float32"), task_rows(pipeline)
         rows = rows_to_score(roles, model)
         rows = rows[rows["role"] == VAL] if (rows["role"] == VAL).any() else rows
         rows = rows.sort_values("fingerprint")[:_MOST_ROWS]
@@ -54,7 +56,7 @@ def export(pipeline: Pipeline, model: SavedModel, int8: bool) -> Artifact:
         return {"check": check}
 
     inputs = {"model": model.fingerprint, "data": shards.fingerprint, "runtime": metadata.version("onnxruntime")}
-    spec = Spec("export", 1, {"int8": int8} | settings.pick("data.holdout"), inputs, {"model": str(model.folder)})
+    spec = Spec("export", 1, {"int8": int8} | settings.pick(*ROLE_KEYS), inputs, {"model": str(model.folder)})
     return pipeline.make(spec, build, [dataset.artifact])
 
 

@@ -10,12 +10,11 @@ import pandas as pd
 import pyarrow as pa
 
 from memeray.data.files import Files
-from memeray.data.roles import TRAIN, VAL, assign_roles, leaks, require_every_class
+from memeray.data.roles import leaks
 from memeray.data.rows import SCHEMA
 from memeray.data.shards import INDEX_COLUMNS, Shards, read_rows
 from memeray.data.source import Source
 from memeray.errors import UserError
-from memeray.progress import say
 from memeray.runtime.batch import Work
 from memeray.stages.pipeline import Job, Pipeline, once
 from memeray.stages.records import read_records, records_in_shards
@@ -50,22 +49,12 @@ def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
     for name, labels in source.notes.get("labels", {}).items():
         # A misspelt label counts as harmless, and should not do so unseen.
         if len(labels) > 1:
-            say(f"ingest: the class {name!r} holds the labels {', '.join(map(repr, labels))}")
+            pipeline.say_once(f"ingest: the class {name!r} holds the labels {', '.join(map(repr, labels))}")
     if len(source.classes) > 2:
-        say(f"ingest: there are {len(source.classes)} classes: {', '.join(map(repr, source.classes))}")
+        pipeline.say_once(f"ingest: there are {len(source.classes)} classes: {', '.join(map(repr, source.classes))}")
     if rejected := artifact.result["rejected"]:
-        say(f"ingest: {rejected:,} unreadable rows were left out; see {artifact.folder / _REJECTS}")
+        pipeline.say_once(f"ingest: {rejected:,} unreadable rows were left out; see {artifact.folder / _REJECTS}")
     return Dataset(artifact)
-
-
-@once
-def labelled_rows(pipeline: Pipeline) -> tuple[Dataset, pd.DataFrame]:
-    """The task's data, and its training and validation rows."""
-    dataset = ingest(pipeline, pipeline.settings.data.source)
-    rows = assign_roles(dataset.index, pipeline.settings.data.holdout)
-    for role in (TRAIN, VAL):
-        require_every_class(rows, role, dataset.shards.classes)
-    return dataset, rows[rows["role"].isin([TRAIN, VAL])].reset_index(drop=True)
 
 
 def _build(source: Source, job: Job) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from memeray.config.settings import Precision
 from memeray.data.examples import Examples, in_batches, write_examples
 from memeray.data.preprocessing import Example
-from memeray.data.roles import validation_split
+from memeray.data.roles import HELD_OUT, validation_split
 from memeray.data.rows import KEY
 from memeray.models.encoders import Encoder
 from memeray.runtime.batch import Work
@@ -25,6 +25,7 @@ from memeray.stages.decoding import Decoded, Decoder
 from memeray.stages.ingest import ingest
 from memeray.stages.ocr import shards_with_ocr
 from memeray.stages.pipeline import Job, Pipeline, once
+from memeray.stages.rows import rows_of, source_of
 from memeray.stages.sources import ocr_rule
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
@@ -66,6 +67,14 @@ def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader, split: s
     return pipeline.make(spec_for(encoder), build, [dataset.artifact])
 
 
+def inputs_for(pipeline: Pipeline, reader: Reader, role: str) -> tuple[Artifact, Examples]:
+    """Of `rows_of(role)`, in their order."""
+    rows = rows_of(pipeline, role)
+    test_split = {*rows["split"]} - {"train"} if role == HELD_OUT else ()
+    artifact = prepare_inputs(pipeline, source_of(pipeline, role), reader, *test_split)
+    return artifact, Examples.of(rows, artifact.folder)
+
+
 def _stage_name(encoder: Encoder) -> str:
     if encoder.architecture == "text" and encoder.top_blocks == 0:
         return "text-embeddings"
@@ -84,13 +93,14 @@ class _Writer:
 
             self.compute = Compute.find(precision)
             self.backbone = self.compute.place(reader.encoder.load(reader.pretrained.folder()).requires_grad_(False))
+            # ViLT has no frozen part of its own, and is asked only for its embeddings.
+            self.step = self.backbone.embeddings if reader.encoder.architecture == "vilt" else self.backbone.precompute
 
     def __call__(self, shard: str, decoded: Decoded) -> dict[str, list[Any]]:
         keys, examples = decoded
         if self.backbone is None:
             return keys | self.write(shard, examples)
-        batches = (examples[start : start + self.batch] for start in range(0, len(examples), self.batch))
-        return keys | self.write(shard, self.computed(self.backbone.precompute, batches))
+        return keys | self.write(shard, self.computed(self.step, in_batches(examples, self.batch)))
 
     def write(self, shard: str, examples: Iterable[Example]) -> dict[str, list[Any]]:
         return write_examples(self.out, _examples_file(shard), examples).to_dict("list")
@@ -108,12 +118,12 @@ class _Finisher:
     """From stored activations to embeddings."""
 
     def __init__(self, activations: Location, reader: Reader, precision: Precision, batch: int, out: Location) -> None:
-        self.stored = Examples(activations, (activations / "index.parquet").read_table().to_pandas())
+        self.stored = Examples.of(None, activations)
         self.writer = _Writer(reader, precision, batch, out)
 
     def __call__(self, shard: str) -> dict[str, list[Any]]:
         index, writer = self.stored.index, self.writer
         assert writer.backbone
-        numbers = np.flatnonzero(index["file"] == _examples_file(shard))
+        numbers = np.flatnonzero(index["file"].str.endswith(f"/{_examples_file(shard)}"))
         embeddings = writer.computed(writer.backbone.embeddings, self.stored(in_batches(numbers, writer.batch)))
         return index.iloc[numbers][KEY].to_dict("list") | writer.write(shard, embeddings)

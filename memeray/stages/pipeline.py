@@ -72,12 +72,19 @@ class Pipeline:
         self.settings, self.store = settings, store
         self.tracker = Tracker(store.root, settings.name)
         self.answers: dict[Any, Any] = {}
-        self.announced: set[str] = set()
+        self.used: dict[str, Artifact] = {}
+        self.said: set[str] = set()
         self.is_checked = False
+
+    def say_once(self, line: str) -> None:
+        """However many variants of the settings a command runs."""
+        if line not in self.said:
+            self.said.add(line)
+            say(line)
 
     def under(self, settings: Settings) -> "Pipeline":
         other = Pipeline(settings, self.store)
-        other.announced = self.announced
+        other.used, other.said = self.used, self.said
         if settings.name == self.settings.name:
             other.tracker = self.tracker
         return other
@@ -86,11 +93,10 @@ class Pipeline:
         self, spec: Spec, build: Callable[[Job], dict[str, Any]], upstream: Sequence[Artifact] = (), run_key: str = ""
     ) -> Artifact:
         """The artifact for `spec`: the stored one, or what `build` writes and returns."""
-        is_news = spec.key not in self.announced
-        self.announced.add(spec.key)
         if found := self.store.find(spec):
-            if is_news:
+            if spec.key not in self.used:
                 say(f"{spec.stage}: already in the store")
+            self.used[spec.key] = found
             return found
         self._check_sharing()
         started = time.monotonic()
@@ -110,7 +116,7 @@ class Pipeline:
                 result = found.result
             if not run.id:
                 self.tracker.courier.settle()
-            artifact = self.store.publish(spec, job.folder, result, run.id)
+            artifact = self.used[spec.key] = self.store.publish(spec, job.folder, result, run.id)
             run.log({name: value for name, value in artifact.result.items() if name != "summary"})
             run.tags["memeray.uri"] = str(artifact.folder)
         say(f"{spec.stage}: done in {time.monotonic() - started:.0f} s")
@@ -119,8 +125,7 @@ class Pipeline:
     def _check_sharing(self) -> None:
         if not self.is_checked:
             require_shared_store(self.store, self.tracker)
-            names = self.settings.names("data", "dapt", "teacher", "student").values()
-            named = [Location.parse(name) for name in names if name and name != "demo"]
+            named = [Location.parse(name) for name in self.settings.named() if name != "demo"]
             require_shared([location for location in named if location.is_folder() or location.is_file()])
             self.is_checked = True
 

@@ -5,7 +5,7 @@ from memeray.data.labels import Labels, is_a_no
 from memeray.data.recognise import with_columns_of
 from memeray.errors import UserError
 from memeray.inference.saved import SavedModel
-from memeray.stages.pipeline import Pipeline
+from memeray.stages.pipeline import Pipeline, once
 from memeray.stages.sources import find_source, full_name
 from memeray.store.artifacts import Spec
 from memeray.store.location import Location
@@ -20,6 +20,19 @@ def open_model(pipeline: Pipeline, uri: str, needs_backbone: bool = True) -> tup
         return fetch(pipeline, version), version.name
     model = SavedModel.open(Location.parse(uri), needs_backbone)
     return model, model.card()["settings"]["name"]
+
+
+@once
+def starting_model(pipeline: Pipeline) -> SavedModel | None:
+    student = pipeline.settings.student
+    if not student.start_from:
+        return None
+    model, _ = open_model(pipeline, student.start_from)
+    if model.description.exported:
+        raise UserError("student.start_from names an export, which cannot be tuned. Name the model that it came from.")
+    if (own := model.description.encoder.architecture) != student.architecture:
+        raise UserError(f"student.start_from names a {own} model, but this recipe trains a {student.architecture} one.")
+    return model
 
 
 def open_version(pipeline: Pipeline, uri: str) -> Version:

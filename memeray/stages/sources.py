@@ -19,7 +19,7 @@ def full_name(uri: str | None) -> str:
 
 @once
 def find_source(pipeline: Pipeline, uri: str | None, labelled: bool = True) -> Source:
-    """`data.*` describes the task's data. DAPT's corpus has its columns or usual ones, and needs no labels."""
+    """`data.*` describes the task's data. A corpus or a pool has its columns or usual ones, and needs no labels."""
     name, task = str(demo_memes(pipeline)) if uri == DEMO else full_name(uri), pipeline.settings.data
     if task.source and full_name(uri) == full_name(task.source):
         return open_source(name, task, labelled)

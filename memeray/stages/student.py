@@ -7,18 +7,19 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from memeray.data.roles import VAL
+from memeray.data.roles import TRAIN, VAL
 from memeray.inference import saved
 from memeray.progress import Report, say
-from memeray.reports.model_card import model_card
+from memeray.reports.model_card import write_card
 from memeray.runtime.train import train_on_workers
-from memeray.stages import dapt
 from memeray.stages.backbones import student_reader
-from memeray.stages.ingest import labelled_rows
+from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
+from memeray.stages.rows import corpus_rows
+from memeray.stages.saved_models import starting_model
+from memeray.stages.soft_labels import soft_labels
 from memeray.stages.sources import full_name
 from memeray.stages.student_plan import StudentPlan, plan_student
-from memeray.stages.teacher import teacher
 from memeray.store.artifacts import Artifact
 from memeray.store.location import Location
 
@@ -40,10 +41,13 @@ def student(pipeline: Pipeline) -> Artifact:
 
 def _write_provenance(pipeline: Pipeline, model: Location, result: dict[str, Any]) -> None:
     """The rows that the model has seen, and its card."""
-    settings, (dataset, seen) = pipeline.settings, labelled_rows(pipeline)
+    settings, seen = pipeline.settings, plan_student(pipeline).rows
+    dataset = ingest(pipeline, settings.data.source)
     if settings.dapt.epochs:
-        corpus = dapt.corpus_rows(pipeline, settings.dapt.data or settings.data.source)
+        corpus = corpus_rows(pipeline, settings.dapt.data or settings.data.source)
         seen = pd.concat([seen, corpus.assign(role=saved.PRETRAINING)])
+    if start := starting_model(pipeline):
+        seen = pd.concat([seen, start.seen().assign(role=saved.EARLIER_TASK)])
     (model / saved.SEEN).write_table(pa.Table.from_pandas(seen[["fingerprint", "role"]], preserve_index=False))
     card = {
         "data": {
@@ -55,10 +59,9 @@ def _write_provenance(pipeline: Pipeline, model: Location, result: dict[str, Any
         },
         "settings": settings.of_the_model(),
         "backbone_revision": student_reader(pipeline).pretrained.revision,
-        "teacher": teacher(pipeline).result["members"] if settings.distill.weight else None,
+        "teacher": soft_labels(pipeline, TRAIN).result["members"] if settings.distill.weight else None,
     } | {name: result[name] for name in ("metrics", "trainable_parameters", "total_parameters")}
-    (model / saved.CARD).write_json(card)
-    (model / "README.md").write_bytes(model_card(card).encode())
+    write_card(model, card)
 
 
 def _train(plan: StudentPlan, out: Location, checkpoint: Location, report: Report) -> dict[str, Any]:

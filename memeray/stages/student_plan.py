@@ -3,27 +3,32 @@
 import math
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
 
-from memeray.config.settings import Settings
+from memeray.config.settings import ROLE_KEYS, Settings
 from memeray.data.examples import Examples
 from memeray.data.ocr import OcrRule
-from memeray.data.roles import TRAIN
+from memeray.data.roles import HELD_OUT, POOL, TRAIN, VAL
+from memeray.models.gate import gate
 from memeray.progress import say
 from memeray.runtime.feed import RayFeed
 from memeray.runtime.process import in_background
 from memeray.runtime.room import has_room_for_two
 from memeray.stages import dapt
 from memeray.stages.backbones import Reader, student_reader, teacher_readers
-from memeray.stages.ingest import labelled_rows
-from memeray.stages.inputs import prepare_inputs
+from memeray.stages.imported_labels import checked_auroc
+from memeray.stages.inputs import inputs_for
 from memeray.stages.pipeline import Pipeline, once
-from memeray.stages.soft_labels import logits_for, soft_labels
+from memeray.stages.probe import warn_of_a_weak_teacher
+from memeray.stages.rows import classes_of, rows_of
+from memeray.stages.soft_labels import logits_for, soft_labels, taught_roles
 from memeray.stages.sources import find_source, ocr_rule
-from memeray.store.artifacts import Artifact, Spec
+from memeray.store.artifacts import Artifact, Spec, by_stage
 
 if TYPE_CHECKING:
     from memeray.models.backbone import Backbone
@@ -31,6 +36,8 @@ if TYPE_CHECKING:
     from memeray.training.checkpoint import Position
     from memeray.training.classifier import Task
     from memeray.training.loop import Worksite
+
+_TEACHING = ("soft-labels", "pool-labels", "pool-inputs")
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class StudentPlan:
     """By stage."""
     classes: tuple[str, ...]
     rows: pd.DataFrame
+    """Training and validation rows, then the pool's."""
     examples: Examples
     teacher_logits: np.ndarray | None
     ocr: OcrRule | None
@@ -51,27 +59,40 @@ class StudentPlan:
         """For settings that need the same artifacts, or the same less the soft labels."""
         if settings.distill.weight:
             return replace(self, settings=settings)
-        upstream = {stage: artifact for stage, artifact in self.upstream.items() if stage != "soft-labels"}
+        upstream = {stage: artifact for stage, artifact in self.upstream.items() if stage not in _TEACHING}
         return replace(self, settings=settings, upstream=upstream, teacher_logits=None)
 
     @property
     def spec(self) -> Spec:
         settings = self.settings
-        own = settings.pick("precision", "student", "data.holdout", *["distill"] * bool(settings.distill.weight))
+        own = settings.pick("precision", "student", *ROLE_KEYS, *["distill"] * bool(settings.distill.weight))
         return Spec(
             "student",
             3,
             own | {"student.seed": settings.student_seed},
             {stage: artifact.key for stage, artifact in self.upstream.items()}
             | {"backbone": self.reader.pretrained.revision},
-            settings.names("data.source", "student.backbone"),
+            settings.names("data.source", "student", "distill"),
         )
+
+    @property
+    def distilled(self) -> np.ndarray:
+        """Whether each row passes the gate."""
+        if self.teacher_logits is None:
+            return np.full(len(self.rows), False)
+        distill = self.settings.distill
+        return gate(self.teacher_logits, distill.temperature, distill.tau) & (self.rows["role"] != VAL).to_numpy()
+
+    @property
+    def training_rows(self) -> np.ndarray:
+        """A row of the pool that the gate shuts out has no loss, so it is not run."""
+        return np.flatnonzero((self.rows["role"] == TRAIN).to_numpy() | self.distilled)
 
     @property
     def epochs(self) -> int:
         """At most."""
         own = self.settings.student
-        steps = math.ceil((self.rows["role"] == TRAIN).sum() / own.batch_size)
+        steps = math.ceil(len(self.training_rows) / own.batch_size)
         return min(own.epochs, max(1, own.max_steps // steps)) if own.max_steps else own.epochs
 
     @property
@@ -103,6 +124,7 @@ class StudentPlan:
             settings.student.model_copy(update={"epochs": self.epochs}),
             settings.student_seed,
             site,
+            training_rows=self.training_rows,
             teacher_logits=self.teacher_logits,
             distill=settings.distill,
             pause_after=pause_after,
@@ -117,8 +139,10 @@ def check_names(pipeline: Pipeline) -> None:
     if settings.dapt.data:
         find_source(pipeline, settings.dapt.data)
     student_reader(pipeline)
+    if settings.distill.weight and settings.distill.unlabelled:
+        find_source(pipeline, settings.distill.unlabelled)
     if settings.distill.weight:
-        teacher_readers(pipeline)
+        (checked_auroc if settings.teacher.soft_labels else teacher_readers)(pipeline)
 
 
 def _tell_of_failure(teaching: Future[Artifact]) -> None:
@@ -131,7 +155,7 @@ def _adapt(pipeline: Pipeline) -> Artifact:
     settings, is_adapted = pipeline.settings, pipeline.store.find(dapt.dapt_spec(pipeline))
     if is_adapted or not settings.distill.weight or not has_room_for_two(settings.cluster):
         return dapt.dapt(pipeline)
-    teaching = in_background(lambda: soft_labels(pipeline))
+    teaching = in_background(lambda: soft_labels(pipeline, TRAIN))
     teaching.add_done_callback(_tell_of_failure)
     adapted = dapt.dapt(pipeline)
     teaching.result()
@@ -143,20 +167,38 @@ def plan_student(pipeline: Pipeline) -> StudentPlan:
     """Makes whatever is missing upstream."""
     check_names(pipeline)
     settings, reader = pipeline.settings, student_reader(pipeline)
-    dataset, rows = labelled_rows(pipeline)
+    roles = taught_roles(pipeline) if settings.distill.weight else [TRAIN]
+    rows = pd.concat([rows_of(pipeline, role) for role in roles], ignore_index=True)
     adapted = _adapt(pipeline) if settings.dapt.epochs else None
     tuned_from = dapt.adapted_reader(pipeline, adapted) if adapted else reader
-    # Tokens and pixels are the same after DAPT, which has prepared them already.
-    inputs = prepare_inputs(pipeline, settings.data.source, tuned_from if reader.encoder.has_frozen_part else reader)
-    labels = soft_labels(pipeline) if settings.distill.weight else None
+    inputs, examples = zip(*(_inputs(pipeline, tuned_from, role) for role in roles), strict=True)
+    upstream = by_stage(filter(None, [inputs[0], adapted])) | ({"pool-inputs": inputs[1]} if POOL in roles else {})
+    logits = None
+    if settings.distill.weight:
+        # Nothing is distilled on the validation rows, which imported labels need not cover.
+        logits = np.zeros((len(rows), len(classes_of(pipeline))), dtype=np.float32)
+        for role in roles:
+            labels, is_own = soft_labels(pipeline, role), (rows["role"] == role).to_numpy()
+            upstream[labels.spec.stage], logits[is_own] = labels, logits_for(rows[is_own], labels)
+        warn_of_a_weak_teacher(pipeline)
     return StudentPlan(
         settings,
         tuned_from,
-        {artifact.spec.stage: artifact for artifact in (inputs, adapted, labels) if artifact},
-        dataset.shards.classes,
-        rows,
-        Examples.of(rows, inputs.folder),
-        logits_for(rows, labels) if labels else None,
+        upstream,
+        classes_of(pipeline),
+        # Another dataset's ids may be the task's too, and a row's key decides its place in an epoch.
+        rows.assign(split=rows["split"].mask(rows["role"] == POOL, POOL)),
+        reduce(add, examples),
+        logits,
         ocr_rule(pipeline, settings.data.source),
         find_source(pipeline, settings.data.source).overlaid,
     )
+
+
+def held_out_inputs(pipeline: Pipeline) -> tuple[Artifact, Examples]:
+    return _inputs(pipeline, plan_student(pipeline).reader, HELD_OUT)
+
+
+def _inputs(pipeline: Pipeline, tuned_from: Reader, role: str) -> tuple[Artifact, Examples]:
+    # Tokens and pixels are the same after DAPT, which has prepared them already.
+    return inputs_for(pipeline, tuned_from if tuned_from.encoder.has_frozen_part else student_reader(pipeline), role)

@@ -3,28 +3,24 @@
 from dataclasses import asdict
 from typing import Any
 
-import pandas as pd
-
 from memeray.config.loading import changed, command_line
-from memeray.config.settings import Settings
+from memeray.config.settings import DATA_NAMES, MODEL_NAMES, Settings
 from memeray.config.spaces import Range, Space
-from memeray.data.roles import HELD_OUT, TRAIN, assign_roles
+from memeray.data.roles import TRAIN
 from memeray.errors import Failure, UserError
 from memeray.progress import Update, say
 from memeray.runtime.room import await_trials
 from memeray.search.schedule import Schedule
 from memeray.search.trials import NO_DISTILLATION, Ledger, Trial, Values
 from memeray.stages.backbones import absolute_name
-from memeray.stages.ingest import labelled_rows
 from memeray.stages.pipeline import Job, Pipeline
+from memeray.stages.rows import held_out_rows
 from memeray.stages.sources import full_name
 from memeray.stages.student_plan import check_names
 from memeray.stages.trials import Order, Workshop, prepare_workshop
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
 from memeray.tracking.children import Children
-
-_FEWEST_HELD_OUT = 5
 
 
 def sweep(pipeline: Pipeline, space: Space, size: int) -> Artifact:
@@ -51,28 +47,12 @@ def sweep(pipeline: Pipeline, space: Space, size: int) -> Artifact:
     return pipeline.make(spec, build, list(upstream.values()), run_key=search.key)
 
 
-def held_out_rows(pipeline: Pipeline) -> pd.DataFrame:
-    """One copy of each held-out meme that is not also a training or a validation row."""
-    dataset, seen = labelled_rows(pipeline)
-    rows = assign_roles(dataset.index, pipeline.settings.data.holdout)
-    rows = rows[(rows["role"] == HELD_OUT) & ~rows["fingerprint"].isin(seen["fingerprint"])]
-    rows = rows.drop_duplicates(["fingerprint", "label"]).reset_index(drop=True)
-    if min((rows["label"] == label).sum() for label in range(len(dataset.shards.classes))) < _FEWEST_HELD_OUT:
-        raise UserError(
-            f"A sweep's verdict needs {_FEWEST_HELD_OUT} unseen held-out memes of each class, and the data has "
-            f"{len(rows)} in all. Label more of its test split or, if it has none, raise data.holdout."
-        )
-    return rows
-
-
 def _command(pipeline: Pipeline, values: Values) -> str:
     """It gives the same student from any folder, and with no recipe file."""
     settings: Settings = changed(pipeline.settings, values)
-    names = {
-        key: (full_name if key in ("data.source", "data.images", "dapt.data") else absolute_name)(name)
-        for key, name in settings.names("data", "dapt", "teacher", "student").items()
-        if name
-    }
+    names: Values = {key: full_name(name) for key, name in settings.names(*DATA_NAMES).items() if name}
+    for key, name in settings.names(*MODEL_NAMES).items():
+        names[key] = list(map(absolute_name, name)) if isinstance(name, list) else name and absolute_name(name)
     return command_line("student", changed(settings, names), str(pipeline.store.root))
 
 

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from memeray.config.settings import Settings
+from memeray.config.settings import ROLE_KEYS, Settings
 from memeray.data.examples import Examples
 from memeray.data.preprocessing import Example
+from memeray.data.roles import TRAIN
+from memeray.errors import UserError
 from memeray.progress import Report
 from memeray.runtime.train import train_in_one_process
 from memeray.stages.backbones import teacher_readers
-from memeray.stages.ingest import labelled_rows
-from memeray.stages.inputs import prepare_inputs
+from memeray.stages.inputs import inputs_for
 from memeray.stages.pipeline import Job, Pipeline, once
-from memeray.store.artifacts import Artifact, Spec
+from memeray.stages.rows import classes_of, rows_of
+from memeray.store.artifacts import Artifact, Spec, by_stage
 from memeray.store.location import Location
 
 
@@ -26,38 +28,41 @@ class Embeddings:
     """A `Feed` of every encoder's embeddings of `rows`."""
 
     rows: pd.DataFrame
-    by_encoder: list[Examples]
+    by_encoder: list[tuple[str, Examples]]
+    """Each with the ending of its embeddings' names."""
 
     def __call__(self, batches: Sequence[np.ndarray]) -> Iterator[list[Example]]:
-        for parts in zip(*(examples(batches) for examples in self.by_encoder), strict=True):
-            yield [{name: value for part in row for name, value in part.items()} for row in zip(*parts, strict=True)]
+        for parts in zip(*(examples(batches) for _, examples in self.by_encoder), strict=True):
+            joined: list[Example] = [{} for _ in parts[0]]
+            for (ending, _), part in zip(self.by_encoder, parts, strict=True):
+                for row, own in zip(joined, part, strict=True):
+                    row.update({name + ending: value for name, value in own.items() if name != "tokens"})
+            yield joined
 
 
-def _embedding_artifacts(pipeline: Pipeline) -> list[Artifact]:
-    return [prepare_inputs(pipeline, pipeline.settings.data.source, reader) for reader in teacher_readers(pipeline)]
-
-
-def teacher_embeddings(pipeline: Pipeline) -> Embeddings:
-    _, rows = labelled_rows(pipeline)
-    return Embeddings(rows, [Examples.of(rows, artifact.folder) for artifact in _embedding_artifacts(pipeline)])
+@once
+def teacher_embeddings(pipeline: Pipeline, role: str) -> tuple[list[Artifact], Embeddings]:
+    made = [(ending, *inputs_for(pipeline, reader, role)) for ending, reader in teacher_readers(pipeline)]
+    by_encoder = [(ending, examples) for ending, _, examples in made]
+    return [artifact for _, artifact, _ in made], Embeddings(rows_of(pipeline, role), by_encoder)
 
 
 @once
 def teacher(pipeline: Pipeline) -> Artifact:
     settings = pipeline.settings
-    teacher_readers(pipeline)  # A model that cannot be had should fail before ingest, not after it.
-    dataset, _ = labelled_rows(pipeline)
-    upstream = _embedding_artifacts(pipeline)
+    if settings.teacher.soft_labels:
+        raise UserError("teacher.soft_labels takes the teacher's place, so there is none to fit. Use `soft-labels`.")
+    upstream, embeddings = teacher_embeddings(pipeline, TRAIN)
     spec = Spec(
         "teacher",
-        1,
-        settings.pick("seed", "teacher", "data.holdout"),
-        {artifact.spec.stage: artifact.key for artifact in upstream},
+        2,
+        settings.pick("seed", "teacher", *ROLE_KEYS),
+        {stage: artifact.key for stage, artifact in by_stage(upstream).items()},
         settings.names("data.source", "teacher"),
     )
 
     def build(job: Job) -> dict[str, Any]:
-        training = partial(_train, settings, teacher_embeddings(pipeline), len(dataset.shards.classes), job.folder)
+        training = partial(_train, settings, embeddings, len(classes_of(pipeline)), job.folder)
         return train_in_one_process(training, job.cluster, job.report)
 
     return pipeline.make(spec, build, upstream)

@@ -12,16 +12,14 @@ from memeray.config.loading import changed
 from memeray.config.settings import Settings
 from memeray.config.spaces import Range, Space, may_distil
 from memeray.data.examples import Examples
-from memeray.data.roles import HELD_OUT, TRAIN
+from memeray.data.roles import HELD_OUT, POOL, VAL
 from memeray.errors import UserError
 from memeray.inference.calibration import margins
-from memeray.models.gate import gate
 from memeray.progress import ignore
 from memeray.runtime.feed import RayFeed
 from memeray.search.trials import NO_DISTILLATION, Course, Values
-from memeray.stages.inputs import prepare_inputs
 from memeray.stages.pipeline import Pipeline, worksite
-from memeray.stages.student_plan import StudentPlan, check_names, plan_student
+from memeray.stages.student_plan import StudentPlan, check_names, held_out_inputs, plan_student
 from memeray.store.artifacts import digest
 from memeray.store.location import Location
 
@@ -63,13 +61,13 @@ class Workshop:
     def course(self, values: Values) -> Course:
         plan, undistilled = self.plan(values), self.plan(values | NO_DISTILLATION).spec.key
         distill, first_epoch = plan.settings.distill, digest([undistilled, "first epoch"])
-        if plan.teacher_logits is not None and (plan.epochs > 1 or not distill.ramp_epochs):
-            passed = gate(plan.teacher_logits[plan.rows["role"] == TRAIN], distill.temperature, distill.tau)
-            if passed.any():
-                # τ acts only through the rows that it passes.
-                effect = distill.model_dump() | {"tau": hashlib.sha256(passed.tobytes()).hexdigest()}
-                shared = first_epoch if distill.ramp_epochs else None
-                return Course(digest([undistilled, effect]), shared, float(passed.mean()), distill.ramp_epochs + 1)
+        passed = plan.distilled[plan.rows["role"] != VAL]
+        acts_at_once = not distill.ramp_epochs or plan.distilled[plan.rows["role"] == POOL].any()
+        if passed.any() and (acts_at_once or plan.epochs > 1):
+            # τ acts only through the rows that it passes.
+            effect = distill.model_dump() | {"tau": hashlib.sha256(passed.tobytes()).hexdigest()}
+            shared = None if acts_at_once else first_epoch
+            return Course(digest([undistilled, effect]), shared, float(passed.mean()), distill.ramp_epochs + 1)
         return Course(undistilled, first_epoch)
 
     def __call__(self, order: Order, epochs: int) -> dict[str, Any]:
@@ -112,10 +110,8 @@ def prepare_workshop(pipeline: Pipeline, space: Space, held_out: pd.DataFrame) -
         check_names(variant)
     workshop = Workshop(settings, held_out)
     for variant in variants:
-        plan, split = plan_student(variant), held_out["split"].iloc[0]
-        inputs = prepare_inputs(variant, settings.data.source, plan.reader, *[split] * (split != "train"))
-        workshop.plans[_variant(plan.settings)] = plan
-        workshop.held_out_examples[_variant(plan.settings)] = Examples.of(held_out, inputs.folder)
+        workshop.plans[_variant(variant.settings)] = plan_student(variant)
+        workshop.held_out_examples[_variant(variant.settings)] = held_out_inputs(variant)[1]
     return workshop
 
 

@@ -8,6 +8,8 @@
 import hashlib
 import json
 import uuid
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -57,6 +59,15 @@ class Artifact:
     @property
     def key(self) -> str:
         return self.spec.key
+
+
+def by_stage(artifacts: Iterable[Artifact]) -> dict[str, Artifact]:
+    """The second of one stage is `STAGE_2`."""
+    named, counts = {}, Counter[str]()
+    for artifact in artifacts:
+        counts[stage := artifact.spec.stage] += 1
+        named[stage + f"_{counts[stage]}" * (counts[stage] > 1)] = artifact
+    return named
 
 
 @dataclass(frozen=True)

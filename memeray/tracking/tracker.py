@@ -17,7 +17,7 @@ from memeray import __version__
 from memeray.config.settings import flatten
 from memeray.errors import Failure, UserError
 from memeray.progress import say
-from memeray.store.artifacts import Artifact, Spec, Store, digest
+from memeray.store.artifacts import Artifact, Spec, Store, by_stage, digest
 from memeray.store.location import Location
 from memeray.tracking.courier import Courier
 from memeray.tracking.runs import Run
@@ -162,7 +162,7 @@ class Tracker:
     @contextmanager
     def run(self, spec: Spec, upstream: Sequence[Artifact] = (), key: str = "") -> Iterator[Run]:
         """It carries on any unfinished run of the same `key`, which is the spec's unless given."""
-        links = {f"memeray.upstream_run.{own.spec.stage}": (own.key, own.run_id) for own in upstream}
+        links = {f"memeray.upstream_run.{name}": (own.key, own.run_id) for name, own in by_stage(upstream).items()}
         run = self.start(key or spec.key, spec.stage, spec.settings | spec.names, links)
         run.tags.update(flatten({"memeray": {"stage": spec.stage, "version": __version__, "input": spec.inputs}}))
         status = "FAILED"

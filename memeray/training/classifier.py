@@ -9,7 +9,7 @@ from torch import nn
 
 from memeray.config import settings as config
 from memeray.data.examples import Feed, in_batches
-from memeray.data.roles import TRAIN, VAL
+from memeray.data.roles import NO_LABEL, TRAIN, VAL
 from memeray.data.shards import row_hashes
 from memeray.errors import Divergence
 from memeray.evaluation.metrics import auroc
@@ -19,7 +19,7 @@ from memeray.training import workers
 from memeray.training.checkpoint import Position
 from memeray.training.loop import Loop, Rows, Validation, Worksite
 from memeray.training.losses import class_weights
-from memeray.training.objectives import Classification
+from memeray.training.objectives import Classification, Objective
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,12 @@ def fit_classifier(
     training_rows: np.ndarray | None = None,
     teacher_logits: np.ndarray | None = None,
     distill: config.Distill | None = None,
+    objective: Objective | None = None,
     pause_after: int | None = None,
 ) -> Position:
     numbers = task.numbers(TRAIN) if training_rows is None else training_rows
-    objective = Classification(model, task.labels, task.class_weights, teacher_logits, distill)
+    has_pool = NO_LABEL in task.labels[numbers]
+    objective = objective or Classification(model, task.labels, task.class_weights, teacher_logits, distill, has_pool)
     val = task.numbers(VAL)
     least_epochs = 1
     if teacher_logits is not None and distill and gate(teacher_logits[numbers], distill.temperature, distill.tau).any():

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from memeray.data.roles import NO_LABEL
+
 
 def class_weights(labels: np.ndarray, classes: int) -> np.ndarray:
     return len(labels) / (classes * np.bincount(labels, minlength=classes))
@@ -14,13 +16,21 @@ def class_weights(labels: np.ndarray, classes: int) -> np.ndarray:
 
 def supervised_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """Eq. 14. PyTorch's own mean would divide by the sum of the weights instead of the number of examples."""
-    return F.cross_entropy(logits, labels, weight=weights, reduction="none")
+    return F.cross_entropy(logits, labels, weight=weights, ignore_index=NO_LABEL, reduction="none")
 
 
 def distillation_loss(logits: Tensor, teacher_logits: Tensor, gate: Tensor, temperature: float) -> Tensor:
     """Eq. 13, from logits [batch, classes]. An example that the gate shuts out counts, as zero."""
     student, teacher = (F.log_softmax(scores / temperature, dim=-1) for scores in (logits, teacher_logits))
     return gate * temperature**2 * F.kl_div(student, teacher, log_target=True, reduction="none").sum(-1)
+
+
+def contrastive_loss(states: Tensor, labels: Tensor, bank: Tensor, bank_labels: Tensor, is_itself: Tensor) -> Tensor:
+    """RGCL's, on unit vectors: the bank's nearest of a row's own class, against its nearest and the batch's others."""
+    similarity, agrees = states @ bank.T, labels[:, None] == bank_labels
+    positive, negative = (similarity.masked_fill(~own, -1).amax(1) for own in (agrees & ~is_itself, ~agrees))
+    in_batch = (states @ states.T).masked_fill(labels[:, None] == labels, -torch.inf)
+    return torch.column_stack([positive, negative, in_batch]).logsumexp(1) - positive
 
 
 def ramp(epoch: int, ramp_epochs: int) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from memeray.config.settings import Distill
 from memeray.data.preprocessing import Example
 from memeray.data.randomness import uniform
+from memeray.data.roles import NO_LABEL
 from memeray.models.gate import gate
 from memeray.training.losses import distillation_loss, masked_word_loss, ramp, supervised_loss
 
@@ -42,21 +43,25 @@ class Classification(Objective):
         weights: np.ndarray,
         teacher_logits: np.ndarray | None = None,
         distill: Distill | None = None,
+        has_pool: bool = False,
     ) -> None:
         super().__init__(model)
+        self.has_pool = has_pool
         self.labels, self.weights, self.teacher_logits, self.distill = labels, weights, teacher_logits, distill
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.model(batch.examples, batch.seeds)
         labels = torch.tensor(self.labels[batch.rows], device=logits.device)
         supervised = supervised_loss(logits, labels, logits.new_tensor(self.weights))
+        ramped = ramp(batch.epoch, self.distill.ramp_epochs) if self.distill else 0
         # Until the ramp starts, even the logged terms are the same whatever the teacher, so a sweep can share them.
-        if self.teacher_logits is None or self.distill is None or not ramp(batch.epoch, self.distill.ramp_epochs):
+        if self.teacher_logits is None or self.distill is None or not (ramped or self.has_pool):
             return {"loss": supervised}
         teacher, distill = self.teacher_logits[batch.rows], self.distill
         passed = logits.new_tensor(gate(teacher, distill.temperature, distill.tau))
         distilled = distillation_loss(logits, logits.new_tensor(teacher), passed, distill.temperature)
-        loss = supervised + distill.weight * ramp(batch.epoch, distill.ramp_epochs) * distilled
+        # The ramp lets a row's label lead, and a row of the pool has none.
+        loss = supervised + distill.weight * torch.where(labels == NO_LABEL, 1.0, ramped) * distilled
         return {"loss": loss, "supervised_loss": supervised, "distillation_loss": distilled, "gate_coverage": passed}
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from memeray.cli.main import COMMANDS
+from memeray.cli.arguments import COMMANDS
 from tests.helpers import CHECKOUT, hateful_memes, memeray
 
 
@@ -31,6 +31,7 @@ def test_a_misspelt_key_fails_before_any_heavy_import():
         (["run", "--data", "data"], "Cannot download dandelin/vilt-b32-mlm"),
         (["ingest", "--data", "data", "--store", "data/train.jsonl"], "as the store"),
         (["sweep", "--space", "gone"], "nor one of paper, tau, wide"),
+        (["ablate", "--recipe", "siglip", "--data", "data", "ablate.arms=[dapt]"], "The arm dapt needs dapt.epochs"),
         (["store", "--store", "gone"], "no store at"),
         (["dapt", "--data", "data", "--recipe", "siglip"], "no DAPT"),
         (["predict", "--data", "data", "--model", "data", "--out", "out.csv"], "not a memeray model"),

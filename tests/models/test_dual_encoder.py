@@ -10,6 +10,7 @@ import torch
 from memeray.data.pictures import decode_picture
 from memeray.data.preprocessing import ClipPreprocessor
 from memeray.data.rows import Meme
+from memeray.errors import UserError
 from memeray.models.bitfit import trainable
 from memeray.models.compute import Compute
 from memeray.models.dual_encoder import DualEncoder
@@ -77,6 +78,24 @@ def test_cached_activations_give_open_clips_outputs_and_gradients(folder, top_bl
     for name, parameter in trainable(ours.clip).items():
         gradient = stock.get_parameter(name).grad
         torch.testing.assert_close(parameter.grad, gradient, atol=1e-4 * max(1, gradient.abs().max().item()), rtol=0)
+
+
+@pytest.mark.parametrize("top_blocks", [1, None])
+def test_fewer_tokens_change_nothing_for_a_text_that_fits_or_are_refused(folder, top_blocks, tmp_path):
+    if "siglip" in folder.name:
+        with pytest.raises(UserError, match="padding"):
+            DualEncoder(folder, top_blocks, max_tokens=12)
+        return
+    memes = [meme for meme in MEMES if not ClipPreprocessor(folder, None, 12).cuts(meme)]
+    short = Student(DualEncoder(folder, top_blocks, max_tokens=12), HeadShape("mlp", 2), "full").backbone
+    short.save(tmp_path, trainable(short))
+    with torch.no_grad():
+        features = short(short.precompute(list(map(ClipPreprocessor(folder, None, 12), memes))))
+    expected = stock_features(
+        open_clip.create_model(f"local-dir:{tmp_path}"), list(map(ClipPreprocessor(folder), memes))
+    )
+    assert len(memes) > 3
+    torch.testing.assert_close(features, expected, atol=2e-5, rtol=1e-4)
 
 
 def test_only_biases_and_norms_of_the_top_blocks_train(clip_folder):

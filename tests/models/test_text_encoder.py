@@ -32,7 +32,9 @@ def write_encoder(folder, family, **options):
     return folder
 
 
-@pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "mpnet", "modernbert", "deberta-v2"])
+@pytest.fixture(
+    scope="module", params=["bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert", "deberta-v2"]
+)
 def folder(request, tmp_path_factory):
     return write_encoder(tmp_path_factory.mktemp("encoder"), request.param)
 

@@ -88,7 +88,7 @@ def test_embedded_ray_listens_on_loopback_only(embedded_ray):
 def test_the_feed_runs_while_a_worker_holds_every_cpu_and_keeps_its_order(embedded_ray, tmp_path):
     folder = Location.parse(str(tmp_path))
     stored = ({"number": np.array([number]), "bulk": np.zeros(2**16, np.uint8)} for number in range(101))
-    feed = RayFeed(Examples(folder, write_examples(folder, "part", stored)), window_bytes=2**21)
+    feed = RayFeed(Examples(write_examples(folder, "part", stored).assign(file=f"{folder}/part")), window_bytes=2**21)
     batches = in_batches(np.random.default_rng(0).permutation(101), 8)
 
     @embedded_ray.remote(num_cpus=embedded_ray.cluster_resources()["CPU"])

@@ -13,16 +13,18 @@ import torch
 from transformers import BertConfig, BertModel
 
 from memeray.config.loading import load_settings
+from memeray.config.settings import Data
 from memeray.data.demo import WORDS
-from memeray.data.roles import assign_roles
+from memeray.data.roles import assign_folds, assign_roles
 from memeray.inference.saved import SavedModel
 from memeray.models.demo import write_tokenizer
-from memeray.models.teacher import Teacher, assign_folds
+from memeray.models.teacher import Teacher
 from memeray.stages import commands
-from memeray.stages.dapt import corpus_rows, dapt
+from memeray.stages.dapt import dapt
 from memeray.stages.evaluate import rows_to_score
-from memeray.stages.ingest import labelled_rows
+from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Pipeline
+from memeray.stages.rows import corpus_rows, labelled_rows
 from memeray.stages.soft_labels import logits_for, soft_labels
 from memeray.stages.teacher import teacher, teacher_embeddings
 from memeray.store.artifacts import Store
@@ -76,19 +78,19 @@ def test_evaluation_scores_each_row_once_and_agrees_with_training(siglip, first_
 
 
 def test_a_larger_holdout_does_not_pass_training_rows_off_as_held_out(siglip, first_run):
-    rows = assign_roles(labelled_rows(siglip())[0].index, 0.5)
+    rows = assign_roles(ingest(siglip(), siglip().settings.data.source).index, Data(holdout=0.5))
     assert (rows_to_score(rows, SavedModel.open(Location.parse(first_run["model"])))["role"] == "held_out").sum() == 26
 
 
 def test_soft_labels_are_the_teachers_joined_by_id_and_exported(siglip, first_run):
     pipeline = siglip()
-    embeddings, fitted = teacher_embeddings(pipeline), Teacher.load(teacher(pipeline).folder)
+    embeddings, fitted = teacher_embeddings(pipeline, "train")[1], Teacher.load(teacher(pipeline).folder)
     rows = embeddings.rows
     (examples,) = embeddings([np.arange(len(rows))])
     folds = assign_folds(rows["fingerprint"], (rows["role"] == "train").to_numpy(), 2)
     expected = fitted.combine(fitted.member_logits(examples, folds))
     assert len(rows) == 234 + 41 and len(np.unique(expected[:, 0])) > 200
-    np.testing.assert_allclose(logits_for(rows[::-1], soft_labels(pipeline)), expected[::-1], atol=1e-5)
+    np.testing.assert_allclose(logits_for(rows[::-1], soft_labels(pipeline, "train")), expected[::-1], atol=1e-5)
 
     export = Location.parse(first_run["soft_labels"])
     lines = list(map(json.loads, (export / "dev_seen.jsonl").read_bytes().splitlines()))
@@ -156,8 +158,8 @@ def test_pictures_decoded_apart_from_the_model_give_the_same_scores(siglip, firs
 
 def test_dapt_never_reads_validation_or_held_out_memes(data, store, tmp_path):
     pipeline = Pipeline(load_settings("paper", str(data)), store)
-    rows = labelled_rows(pipeline)[1]
+    rows = labelled_rows(pipeline)
     assert corpus_rows(pipeline, str(data))["id"].tolist() == rows.loc[rows["role"] == "train", "id"].tolist()
-    # The same number draws the same meme in either layout, so 300 and 301 are copies of validation rows.
-    tweets = mmhs(tmp_path, {"train": [300, 301, 999], "val": [998]})
+    # The same number draws the same meme in either layout, so these are copies of each other split's rows.
+    tweets = mmhs(tmp_path, {"train": [300, 349, 400, 999], "val": [998]})
     assert corpus_rows(pipeline, str(tweets))["id"].tolist() == ["999"]

@@ -20,8 +20,8 @@ from memeray.config.spaces import load_space
 from memeray.errors import UserError
 from memeray.stages import commands
 from memeray.stages.pipeline import Pipeline
+from memeray.stages.rows import held_out_rows
 from memeray.stages.student_plan import StudentPlan
-from memeray.stages.sweep import held_out_rows
 from memeray.stages.trials import Order, prepare_workshop
 from memeray.store.artifacts import Store
 from memeray.store.location import Location

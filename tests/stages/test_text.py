@@ -13,17 +13,9 @@ from memeray.stages.predict import predict
 from memeray.stages.saved_models import open_model
 from memeray.store.artifacts import Store
 from memeray.store.location import Location
+from tests.helpers import posts
 
 pytestmark = pytest.mark.usefixtures("embedded_ray")
-
-
-def posts(count, seed, colours=("red", "green", "blue")):
-    generator = np.random.default_rng(seed)
-    fillers = ["a", "look", "at", "this", "circle", "square", "my", "monday"]
-    return pd.DataFrame(
-        {"text": " ".join(generator.permutation([colour, *generator.choice(fillers, 3 + n % 4)])), "label": colour}
-        for n, colour in enumerate(generator.choice(colours, count))
-    )
 
 
 def test_three_classes_are_adapted_taught_swept_promoted_and_predicted(tmp_path, bert_folder):

@@ -7,7 +7,7 @@ from scipy.special import logit
 
 from memeray.config.settings import Distill
 from memeray.models.gate import gate
-from memeray.training.losses import class_weights, ramp
+from memeray.training.losses import class_weights, contrastive_loss, ramp
 from memeray.training.objectives import Batch, Classification, mask_words
 
 
@@ -20,6 +20,25 @@ def test_worked_example():
     assert terms["gate_coverage"].tolist() == [1, 0, 1, 0]
     means = [terms[name].mean().item() for name in ("supervised_loss", "distillation_loss", "loss")]
     assert means == pytest.approx([0.8610222446, 0.5772990714, 0.9331846285], abs=1e-10)
+
+
+def test_a_row_of_the_pool_has_only_the_distillation_term_and_no_ramp():
+    student, teacher = torch.zeros(3, 2, dtype=torch.float64), np.array([[0, 4], [0, 4], [0, 0.1]])
+    objective = Classification(lambda *_: student, np.array([1, -1, -1]), np.ones(2), teacher, Distill(), has_pool=True)
+    soft = 1 / (1 + np.exp([2, -2]))
+    expected = [np.log(2), 0.5 * 2**2 * soft @ np.log(2 * soft), 0]
+    assert objective(Batch(np.arange(3), [], np.zeros(3), epoch=0))["loss"].tolist() == pytest.approx(expected)
+
+
+def test_the_contrastive_loss_takes_the_nearest_of_each_class_but_never_the_row_itself():
+    generator = torch.Generator().manual_seed(0)
+    bank, labels = torch.nn.functional.normalize(torch.randn(12, 5, generator=generator)), torch.arange(12) % 2
+    losses = contrastive_loss(bank[:4], labels[:4], bank, labels, torch.eye(4, 12, dtype=torch.bool))
+    for row, loss in enumerate(losses):
+        similar = (bank @ bank[row]).exp().tolist()
+        positive = max(similar[other] for other in range(row % 2, 12, 2) if other != row)
+        negatives = similar[1 - row % 2 :: 2]
+        assert loss == pytest.approx(-np.log(positive / (positive + max(negatives) + sum(negatives[:2]))), abs=1e-5)
 
 
 def test_ramp_and_class_weights():

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from memeray.config import settings
+from memeray.data.roles import NO_FOLD, assign_folds
 from memeray.models import neighbours
 from memeray.models.neighbours import Bank, vote
-from memeray.models.teacher import NO_FOLD, Teacher, assign_folds
+from memeray.models.teacher import Teacher
 from memeray.store.location import Location
 from memeray.training.classifier import Task
 from memeray.training.objectives import Classification
@@ -13,7 +14,7 @@ from memeray.training.teacher import fit_member_weights, fit_teacher
 from tests.helpers import labelled_rows, memory_feed
 
 CPU = torch.device("cpu")
-ALL_MEMBERS = ("alignment", "text", "neighbours")
+ALL_MEMBERS = ("alignment", "text", "neighbours", "contrastive")
 
 
 def random_task(count=200, validation=40):
@@ -36,7 +37,7 @@ def test_with_folds_no_member_scores_a_row_that_it_was_fitted_on(monkeypatch):
         return forward(objective, batch)
 
     monkeypatch.setattr(Classification, "forward", noting)
-    teacher, _ = fit_teacher(task, settings.Teacher(members=ALL_MEMBERS, folds=3, epochs=2), 0, CPU)
+    teacher, _ = fit_teacher(task, settings.Teacher(members=ALL_MEMBERS[:3], folds=3, epochs=2), 0, CPU)
     folds, train = folds_of(task, 3), task.numbers("train")
     before = teacher.member_logits(examples, folds)
 
@@ -51,7 +52,7 @@ def test_with_folds_no_member_scores_a_row_that_it_was_fitted_on(monkeypatch):
             before = after
 
     # Swapping two labels leaves the class shares alone, so only a vote by those rows could move a score.
-    labels = teacher.bank.labels
+    labels = teacher.banks["neighbours"].labels
     pair = [np.flatnonzero((folds[train] == 0) & (labels == label))[0] for label in (0, 1)]
     labels[pair] = labels[pair[::-1]]
     moved = (teacher.member_logits(examples, folds) != before)[:, 2].any(axis=1)
@@ -78,6 +79,33 @@ def test_the_papers_teacher_averages_two_members_and_survives_saving(tmp_path):
 def test_any_member_can_teach_alone(member):
     _, figures = fit_teacher(random_task()[0], settings.Teacher(members=[member], epochs=1), 0, CPU)
     assert figures["members"][member] == figures["members"]["combined"] | {"weight": 1}
+
+
+def test_a_contrastive_head_retrieves_no_row_of_its_own_fold():
+    """Two labels of one fold are swapped. Only the other folds' heads, which learn from them, may change."""
+    task, examples = random_task()
+    folds, own = folds_of(task, 3), settings.Teacher(members=["contrastive"], folds=3, epochs=2)
+    before = fit_teacher(task, own, 0, CPU)[0].member_logits(examples, folds)
+    pair = [np.flatnonzero((folds == 0) & (task.labels == label))[0] for label in (0, 1)]
+    task.rows.loc[pair, "label"] = [1, 0]
+    moved = (fit_teacher(task, own, 0, CPU)[0].member_logits(examples, folds) != before).any(axis=(1, 2))
+    assert moved.tolist() == (folds != 0).tolist()
+
+
+def test_each_encoder_gets_its_members_and_the_one_that_knows_gets_the_weight(tmp_path):
+    task, examples = random_task(400)
+    for example, label in zip(examples, task.labels, strict=True):
+        example |= {"image_2": example["text"][:16] + 2 * np.float32(label), "text_2": example["image"][:16]}
+    own = settings.Teacher(members=["neighbours", "text"], weights="fitted", folds=2, epochs=1)
+    teacher, figures = fit_teacher(task, own, 0, CPU)
+    weights = {name: member.get("weight") for name, member in figures["members"].items()}
+    assert list(weights) == ["neighbours", "neighbours_2", "text", "text_2", "combined"]
+    assert weights["neighbours_2"] > 3 * weights["neighbours"]
+    teacher.save(folder := Location.parse(str(tmp_path)))
+    folds = folds_of(task, 2)
+    np.testing.assert_array_equal(
+        *(own.combine(own.member_logits(examples, folds)) for own in (teacher, Teacher.load(folder)))
+    )
 
 
 def test_a_meme_and_its_copies_never_vote_but_its_picture_with_other_words_does():
@@ -107,5 +135,5 @@ def test_fitted_weights_calibrate_a_good_member_and_silence_bad_ones():
     odds = generator.normal(0, 2, 5000)
     labels = (generator.logistic(size=5000) < odds).astype(int)
     members = np.column_stack([4 * odds, generator.normal(size=5000), -odds])
-    weights = fit_member_weights(np.stack([np.zeros_like(members), members], axis=-1), labels, 2)
+    weights, _ = fit_member_weights(np.stack([np.zeros_like(members), members], axis=-1), labels, 2)
     assert weights == pytest.approx([0.25, 0, 0], abs=0.05)
