@@ -307,6 +307,10 @@ class Settings(Section):
             raise ValueError("The student or the teacher reads pictures. Set data.pictures=true.")
         if ((self.data.fold or 0) + 1) * self.data.holdout > 1.001 or (self.data.fold and not self.data.holdout):
             raise ValueError(f"With data.holdout={self.data.holdout}, there is no fold {self.data.fold}.")
+        if self.student.start_from and self.dapt.epochs:
+            raise ValueError(
+                "A trained student has no masked-language head. With student.start_from, set dapt.epochs=0."
+            )
         if self.dapt.data and not self.dapt.epochs:
             raise ValueError("dapt.data is set, but dapt.epochs=0 skips DAPT. Change one of them.")
         if len(set(self.teacher.members)) < len(self.teacher.members):

@@ -14,6 +14,7 @@ from memeray.store.location import Location
 
 POOL_FILE = "unlabelled.jsonl"
 _LARGEST_LOGIT = 1e4
+_ENOUGH_TO_TELL = 20
 
 
 def read_logits(file: Location, ids: pd.Series, classes: int) -> np.ndarray:
@@ -40,7 +41,13 @@ def read_logits(file: Location, ids: pd.Series, classes: int) -> np.ndarray:
             + (f"Its first id is {next(iter(found))!r}. " if found else "")
             + "`memeray predict` writes each row's id."
         )
-    return np.array([found[name] for name in ids], dtype=np.float32)
+    logits_by_row = np.array([found[name] for name in ids], dtype=np.float32)
+    if len(ids) >= _ENOUGH_TO_TELL and _are_probabilities(logits_by_row):
+        raise UserError(
+            f"The `logits` in {file} look like probabilities, or one class's logarithm. "
+            "Give log(p / (1 - p)), or the logarithm of every class's probability."
+        )
+    return logits_by_row
 
 
 def _logits(entry: Entry, classes: int) -> list[float]:
@@ -53,6 +60,7 @@ def _logits(entry: Entry, classes: int) -> list[float]:
     return values
 
 
-def are_probabilities(logits: np.ndarray) -> bool:
-    """Which no gate would pass, and which would teach too little."""
-    return bool(logits.min() >= 0 and logits.max() <= 1)
+def _are_probabilities(logits: np.ndarray) -> bool:
+    """They rank the rows as logits do, so no AUROC would show it."""
+    is_one_logarithm = not logits[:, 0].any() and logits.max() <= 0
+    return bool(is_one_logarithm or (logits.min() >= 0 and logits.max() <= 1))

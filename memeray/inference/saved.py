@@ -95,6 +95,10 @@ class SavedModel:
     def seen(self) -> "pd.DataFrame":
         return (self.folder / SEEN).read_table().to_pandas()
 
+    def fitted_on(self) -> "pd.Series":
+        """The fingerprints of those that its weights learnt from."""
+        return self.seen().query("role != 'val'")["fingerprint"]
+
     @classmethod
     def open(cls, folder: Location, needs_backbone: bool = True) -> "SavedModel":
         description = Description.read(folder)

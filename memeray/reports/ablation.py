@@ -11,7 +11,8 @@ from memeray.config.settings import Settings
 from memeray.reports.plots import Plots
 from memeray.reports.render import render
 from memeray.search.ablation import Outcome
-from memeray.search.arms import TITLES
+from memeray.search.arms import titles
+from memeray.search.trials import loss_on_labels
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,7 @@ def ablation_files(subject: Subject, result: dict[str, Any]) -> dict[str, str]:
     figures = result | {
         "runs": [name | {key: own.value for key, own in run.estimates.items()} | run.figures for name, run in numbered],
         "curves": [
-            # The whole loss holds λ, and so cannot be compared between arms.
-            name | {"epoch": number, "supervised_loss": epoch["loss"]} | epoch
+            name | {"epoch": number} | epoch | {"supervised_loss": loss_on_labels(epoch)}
             for name, run in numbered
             for number, epoch in enumerate(run.training.get("history", ()), start=1)
         ],
@@ -48,7 +48,9 @@ def ablation_files(subject: Subject, result: dict[str, Any]) -> dict[str, str]:
     }
     tables = {name: pd.json_normalize(own, sep="_") for name, own in figures.items() if name != "answer" and own}
     figures["shared_seconds"] = subject.shared_seconds
-    page = render("ablation.html", subject=subject, titles=TITLES, plots=_plots(tables["curves"]), **figures)
+    page = render(
+        "ablation.html", subject=subject, titles=titles(subject.settings), plots=_plots(tables["curves"]), **figures
+    )
     files = {f"{name}.csv": table.to_csv(index=False) for name, table in tables.items()}
     return files | {"report.html": page, "report.json": json.dumps(figures, indent=2)}
 

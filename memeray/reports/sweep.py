@@ -16,7 +16,7 @@ from memeray.inference.output import as_text
 from memeray.reports.plots import GUIDE, Plots
 from memeray.reports.render import render
 from memeray.search.optimiser import importances
-from memeray.search.trials import Trial
+from memeray.search.trials import Trial, loss_on_labels
 
 _TEMPERATURES = (0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 8.0)
 _SCORE = "validation AUROC"
@@ -119,8 +119,7 @@ def _draw_curves(axes: Any, trials: list[Trial], winner: str, metric: str | None
             label, style = "control", {"color": "black", "linestyle": "--", "zorder": 3}
         else:
             label, style = "other trials", {"color": "C0", "alpha": 0.4, "linewidth": 1}
-        # The whole loss holds λ, and so cannot be compared between trials.
-        curve = [epoch[metric] if metric else epoch.get("supervised_loss", epoch["loss"]) for epoch in trial.history]
+        curve = [epoch[metric] if metric else loss_on_labels(epoch) for epoch in trial.history]
         axes.plot(range(1, len(curve) + 1), curve, marker=".", label=None if label in labelled else label, **style)
         labelled.add(label)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import combinations, pairwise
+from itertools import combinations
 from operator import sub, truediv
 from typing import Any
 
@@ -15,7 +15,6 @@ from memeray.inference.calibration import margins
 
 _COSTS = ("epochs", "seconds", "peak_memory_mb", "peak_gpu_memory_mb", "trainable_parameters", "total_parameters")
 _DISTILLED = ("ungated", "gated", "pool")
-_REFERENCES = ("probe", "teacher")
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,11 @@ class Outcome:
         return own | {name: self.training[name] for name in _COSTS if name in self.training}
 
 
-def findings(runs: dict[str, list[Outcome]], on_the_same_rows: bool) -> dict[str, Any]:
-    """The `table`, the paired `gains` of each arm over each earlier one, and an `answer` in words."""
+def findings(runs: dict[str, list[Outcome]], chain: list[str], on_the_same_rows: bool) -> dict[str, Any]:
+    """The `table`, the paired `gains` of each arm over each earlier one, and an `answer` in words.
+
+    `chain` has every step of the settings, whether or not it was run.
+    """
     table, gains = [], []
     for arm, own in runs.items():
         row = {name: over_seeds([run.estimates[name] for run in own], on_the_same_rows) for name in own[0].estimates}
@@ -67,18 +69,15 @@ def findings(runs: dict[str, list[Outcome]], on_the_same_rows: bool) -> dict[str
             if all(own.resampled.all() and own.value for own in old):
                 gain[f"{name}_kept"] = over_seeds(list(map(truediv, new, old)), on_the_same_rows)
         gains.append(gain)
-    return {"answer": _answer(list(runs), gains), "table": table, "gains": gains}
+    return {"answer": _answer(list(runs)[-1], chain, gains), "table": table, "gains": gains}
 
 
-def _answer(arms: list[str], gains: list[dict[str, Any]]) -> str:
+def _answer(last: str, chain: list[str], gains: list[dict[str, Any]]) -> str:
     by_pair = {(gain["arm"], gain["baseline"]): gain for gain in gains}
-    students = [arm for arm in arms if arm not in _REFERENCES]
-    undistilled = [arm for arm in students if arm not in (*_DISTILLED, "full")]
-    last, sentences = students[-1], []
-    if undistilled and last in _DISTILLED:
-        sentences.append(_change("Distillation", by_pair[last, undistilled[-1]]))
-    for earlier, arm in pairwise(undistilled):
-        sentences.append(_change("DAPT" if arm == "dapt" else "The earlier task's backbone", by_pair[arm, earlier]))
+    undistilled = [arm for arm in chain if arm not in _DISTILLED][-1]
+    steps = {"DAPT": ("dapt", "bitfit"), "The earlier task's backbone": ("transfer", "bitfit")}
+    steps = ({"Distillation": (last, undistilled)} if last in _DISTILLED else {}) | steps
+    sentences = [_change(subject, by_pair[pair]) for subject, pair in steps.items() if pair in by_pair]
     for baseline, whose in (("full", "full fine-tuning's"), ("teacher", "the teacher's"), ("probe", "the probe's")):
         if {"auroc_kept", "f1_kept"} <= (gain := by_pair.get((last, baseline), {})).keys():
             kept = f"{gain['auroc_kept']['mean']:.1%} of {whose} AUROC and {gain['f1_kept']['mean']:.1%} of its F1"

@@ -15,6 +15,11 @@ State = Literal["waiting", "running", "finished", "stopped", "failed", "crashed"
 """A `failed` trial would fail again, as a diverging one does. A `crashed` one lost its workers."""
 
 
+def loss_on_labels(epoch: dict[str, float]) -> float:
+    """For each labelled row. The whole loss holds λ and the pool, and so cannot be compared between trials."""
+    return epoch.get("supervised_loss", epoch["loss"]) / epoch.get("labelled", 1)
+
+
 @dataclass(frozen=True)
 class Course:
     """What training with some settings comes down to."""

@@ -9,7 +9,7 @@ import pandas as pd
 from memeray.config.loading import changed
 from memeray.data.roles import HELD_OUT, TRAIN, VAL
 from memeray.errors import Failure
-from memeray.search.arms import arms
+from memeray.search.arms import arms, chain
 from memeray.search.trials import Values
 from memeray.stages.ablation_runs import Run, train_runs
 from memeray.stages.pipeline import Job, Pipeline
@@ -80,7 +80,7 @@ class _Study:
         train_runs(self.pipeline, job, [run for own in self.runs.values() for run in own])
         scores = self.references | {arm: list(map(self._trained, own)) for arm, own in self.runs.items()}
         outcomes = {arm: list(map(_outcome, self.judges, own)) for arm, own in scores.items()}
-        result = findings(outcomes, on_the_same_rows=not settings.ablate.folds)
+        result = findings(outcomes, list(chain(settings)), on_the_same_rows=not settings.ablate.folds)
         stages = pd.DataFrame({"stage": own.spec.stage, "seconds": own.result["seconds"]} for own in shared)
         seconds = stages.groupby("stage", sort=False)["seconds"].sum().to_dict()
         subject = Subject(settings, full_name(settings.data.source), outcomes, self.coverage, seconds)

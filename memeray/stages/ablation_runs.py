@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -21,9 +21,6 @@ from memeray.stages.soft_labels import write_logits
 from memeray.stages.student_plan import StudentPlan
 from memeray.store.artifacts import Artifact, Spec, Store, digest
 from memeray.tracking.children import Children
-
-if TYPE_CHECKING:
-    from memeray.models.student import Student
 
 
 @dataclass(frozen=True)
@@ -46,23 +43,20 @@ class Run:
 class _Trainer:
     runs: dict[str, Run]
     store: Store
-    model: "Student | None" = None
 
     def __call__(self, name: str, epochs: int) -> dict[str, Any]:
+        """To the end, whatever `epochs` is: reading a checkpoint between epochs would add to the peak memory."""
         from memeray.models.bitfit import count_parameters
         from memeray.training.classifier import Task, score
 
         run, plan = self.runs[name], self.runs[name].plan
         site = worksite(plan.settings.precision, plan.settings.cluster, self.store.checkpoint(run.spec), ignore)
-        self.model = model = self.model or site.compute.place(plan.new_student(plan.load_backbone()))
-        position = plan.fit(model, site, pause_after=epochs)
-        outcome = {"history": position.history, "finished": position.finished}
-        if not position.finished:
-            return outcome
+        model = site.compute.place(plan.new_student(plan.load_backbone()))
+        position = plan.fit(model, site)
         costs = count_parameters(model) | peak_memory() | {"epochs": len(position.history), "seconds": position.seconds}
         tasks = {VAL: plan.task, HELD_OUT: Task(run.held_out, RayFeed(run.held_out_examples), len(plan.classes))}
         logits = [own for role, task in tasks.items() for own in score(model, task, task.numbers(role), site).tolist()]
-        return outcome | {"costs": costs, "logits": logits}
+        return {"history": position.history, "costs": costs, "logits": logits}
 
 
 def train_runs(pipeline: Pipeline, job: Job, runs: list[Run]) -> None:
@@ -85,7 +79,8 @@ def train_runs(pipeline: Pipeline, job: Job, runs: list[Run]) -> None:
         job.report(Update(sum(own.has_ended for own in queue.trials), len(left)))
 
     queue = Queue([Trial(name, run.values, Course(run.spec.key)) for name, run in left.items()], on_change)
-    resources, parallel = await_trials(pipeline.settings.cluster, len(left))
+    # For all the runs, so that the last of a resumed ablation is not timed on more cores than the rest.
+    resources, parallel = await_trials(pipeline.settings.cluster, len(runs))
     say(f"ablate: {len(left)} of {len(runs)} students to train, {parallel} at a time, each on {resources}")
     from memeray.runtime.tune import run_trials
 

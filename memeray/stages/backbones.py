@@ -9,7 +9,7 @@ from memeray.inference.saved import BACKBONE
 from memeray.models.encoders import Encoder
 from memeray.models.hub import Pretrained, find_pretrained
 from memeray.stages.demo import DEMO, demo_models
-from memeray.stages.pipeline import Pipeline, once
+from memeray.stages.pipeline import Pipeline, once_for_the_data
 from memeray.stages.saved_models import starting_model
 from memeray.store.location import Location
 
@@ -22,7 +22,7 @@ class Reader:
     pretrained: Pretrained
 
 
-@once
+@once_for_the_data
 def _find(pipeline: Pipeline, encoder: Encoder, name: str, setting: str, needs_weights: bool = True) -> Reader:
     folder = str(demo_models(pipeline) / encoder.architecture) if name == DEMO else name
     pretrained = find_pretrained(folder, encoder.format, setting, needs_weights)

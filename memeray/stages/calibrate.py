@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from memeray.data.roles import VAL
-from memeray.data.rows import TEST_SPLITS
+from memeray.config.settings import ROLE_KEYS
+from memeray.data.roles import HELD_OUT, VAL
 from memeray.errors import UserError
 from memeray.inference import saved
 from memeray.inference.saved import SavedModel
@@ -16,7 +16,8 @@ from memeray.reports.model_card import write_card
 from memeray.stages.evaluate import logits_of, shards_for
 from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline
-from memeray.stages.sources import full_name
+from memeray.stages.rows import task_rows
+from memeray.stages.sources import full_names
 from memeray.store.artifacts import Artifact, Spec
 from memeray.store.location import Location
 
@@ -34,7 +35,7 @@ def calibrate(pipeline: Pipeline, model: SavedModel, precision: float | None, ra
         from memeray.evaluation.calibrate import fit_calibration
         from memeray.evaluation.thresholds import Aim, rates, threshold_for
 
-        rows = _rows(dataset.index, model, full_name(settings.data.source))
+        rows = _rows(pipeline, model)
         labels, logits = rows["label"].to_numpy(), logits_of(job, model, shards, rows, settings.precision)
         fitted = fit_calibration(labels, logits)
         if precision or rate:
@@ -47,26 +48,26 @@ def calibrate(pipeline: Pipeline, model: SavedModel, precision: float | None, ra
         out = job.folder / saved.IN_ARTIFACT
         _copy(model, out, rows)
         replace(model.description, calibration=fitted).write(out)
-        card = model.card() | {"calibration": result | {"source": full_name(settings.data.source)}}
+        data = settings.data.model_dump(mode="json") | full_names(settings.data)
+        card = model.card() | {"calibration": result | {"data": data}}
         write_card(out, card | {"settings": card["settings"] | {"name": settings.name}})
         return result
 
-    aim = {"min_precision": precision, "max_false_positive_rate": rate} | settings.pick("precision", "name")
+    aim = {"min_precision": precision, "max_false_positive_rate": rate} | settings.pick("precision", "name", *ROLE_KEYS)
     names = {"model": str(model.folder)} | settings.names("data.source")
     spec = Spec("calibrate", 1, aim, {"data": shards.fingerprint, "model": model.fingerprint}, names)
     return pipeline.make(spec, build, [dataset.artifact])
 
 
-def _rows(index: pd.DataFrame, model: SavedModel, source: str) -> pd.DataFrame:
-    """One copy of each labelled meme that is in no test split, and that the model's weights were not fitted on."""
-    seen = model.seen()
-    barred = pd.concat([seen[seen["role"] != VAL], index[index["split"].isin(TEST_SPLITS)]])["fingerprint"]
-    rows = index[index["label"].notna() & ~index["fingerprint"].isin(barred)].astype({"label": "int64"})
-    rows = rows.drop_duplicates(["fingerprint", "label"]).reset_index(drop=True)
+def _rows(pipeline: Pipeline, model: SavedModel) -> pd.DataFrame:
+    """One copy of each labelled meme that is not held out, and that the model's weights were not fitted on."""
+    rows, source = task_rows(pipeline), pipeline.settings.data.source
+    barred = pd.concat([model.fitted_on(), rows.loc[rows["role"] == HELD_OUT, "fingerprint"]])
+    rows = rows[~rows["fingerprint"].isin(barred)].drop_duplicates(["fingerprint", "label"]).reset_index(drop=True)
     for label, name in enumerate(model.description.classes):
         if (count := (rows["label"] == label).sum()) < _FEWEST_IN_A_CLASS:
             raise UserError(
-                f"Calibration needs {_FEWEST_IN_A_CLASS} labelled rows of each class that are in no test split and "
+                f"Calibration needs {_FEWEST_IN_A_CLASS} labelled rows of each class that are not held out and "
                 f"that the model was not trained on. {source} has {count} of {name!r}."
             )
     return rows

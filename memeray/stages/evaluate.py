@@ -106,7 +106,7 @@ def rows_to_score(rows: pd.DataFrame, model: SavedModel) -> pd.DataFrame:
         # Data without splits may be a test set, so every row that the model has not met counts.
         is_val = rows["fingerprint"].isin(seen.loc[seen["role"] == VAL, "fingerprint"])
         rows = rows.assign(role=np.where(is_val, VAL, HELD_OUT))
-    fitted_on = rows["fingerprint"].isin(seen.loc[seen["role"] != VAL, "fingerprint"])
+    fitted_on = rows["fingerprint"].isin(model.fitted_on())
     rows = rows.assign(seen=fitted_on | ((rows["role"] == HELD_OUT) & rows["fingerprint"].isin(seen["fingerprint"])))
     # A larger `data.holdout` than the model was trained under would call some of its training rows held out.
     was_training_row = (rows["split"] == "train") & rows["seen"]

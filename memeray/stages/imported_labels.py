@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from memeray.data.roles import POOL, TRAIN
-from memeray.data.soft_label_files import POOL_FILE, are_probabilities, read_logits
+from memeray.data.soft_label_files import POOL_FILE, read_logits
 from memeray.errors import UserError
 from memeray.inference.calibration import margins
 from memeray.stages.pipeline import Pipeline, once
@@ -21,8 +21,6 @@ def imported_labels(pipeline: Pipeline, role: str) -> tuple[pd.DataFrame, np.nda
     rows, file = rows_of(pipeline, role), _file(pipeline, role)
     rows = rows[rows["role"] == role]
     logits = read_logits(file, rows["id"], len(classes_of(pipeline)))
-    if are_probabilities(logits):
-        raise UserError(f"The `logits` in {file} all lie from 0 to 1, as probabilities do. Give their logarithms.")
     content = hashlib.sha256(logits.tobytes() + repr(rows["id"].tolist()).encode())
     return rows, logits, content.hexdigest()[:20]
 

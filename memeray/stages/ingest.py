@@ -16,7 +16,7 @@ from memeray.data.shards import INDEX_COLUMNS, Shards, read_rows
 from memeray.data.source import Source
 from memeray.errors import UserError
 from memeray.runtime.batch import Work
-from memeray.stages.pipeline import Job, Pipeline, once
+from memeray.stages.pipeline import Job, Pipeline, once_for_the_data
 from memeray.stages.records import read_records, records_in_shards
 from memeray.stages.sources import find_source
 from memeray.store.artifacts import Artifact, Spec, digest
@@ -41,7 +41,7 @@ class Dataset:
         return self.shards.index()
 
 
-@once
+@once_for_the_data
 def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
     source = find_source(pipeline, uri)
     spec = Spec("ingest", 2, {"layout": source.layout}, {"source": source.fingerprint()}, {"data.source": uri})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from memeray.config.settings import Cluster, Precision, Settings
+from memeray.config.settings import ROLE_KEYS, Cluster, Precision, Settings
 from memeray.progress import Report, Update, say, show_progress
 from memeray.runtime.batch import Work, map_shards
 from memeray.stages.sharing import require_shared, require_shared_store
@@ -72,6 +72,7 @@ class Pipeline:
         self.settings, self.store = settings, store
         self.tracker = Tracker(store.root, settings.name)
         self.answers: dict[Any, Any] = {}
+        self.answers_by_data: dict[Any, dict[Any, Any]] = {}
         self.used: dict[str, Artifact] = {}
         self.said: set[str] = set()
         self.is_checked = False
@@ -84,7 +85,7 @@ class Pipeline:
 
     def under(self, settings: Settings) -> "Pipeline":
         other = Pipeline(settings, self.store)
-        other.used, other.said = self.used, self.said
+        other.used, other.said, other.answers_by_data = self.used, self.said, self.answers_by_data
         if settings.name == self.settings.name:
             other.tracker = self.tracker
         return other
@@ -130,16 +131,32 @@ class Pipeline:
             self.is_checked = True
 
 
-def once(
-    stage: Callable[Concatenate[Pipeline, Arguments], Result],
-) -> Callable[Concatenate[Pipeline, Arguments], Result]:
-    """Stages ask for what they need. This answers a repeated request without fingerprinting its inputs again."""
+Stage = Callable[Concatenate[Pipeline, Arguments], Result]
 
+
+def once(stage: Stage[Arguments, Result]) -> Stage[Arguments, Result]:
+    """Stages ask for what they need. This answers a repeated request without fingerprinting its inputs again."""
+    return _remembering(stage, lambda pipeline: pipeline.answers)
+
+
+def once_for_the_data(stage: Stage[Arguments, Result]) -> Stage[Arguments, Result]:
+    """The same for all variants of the settings that read the data alike, where no other setting matters."""
+
+    def answers(pipeline: Pipeline) -> dict[Any, Any]:
+        reading = pipeline.settings.data.model_dump_json(exclude={key.removeprefix("data.") for key in ROLE_KEYS})
+        return pipeline.answers_by_data.setdefault(reading, {})
+
+    return _remembering(stage, answers)
+
+
+def _remembering(
+    stage: Stage[Arguments, Result], memory: Callable[[Pipeline], dict[Any, Any]]
+) -> Stage[Arguments, Result]:
     @wraps(stage)
     def remembered(pipeline: Pipeline, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        request = (stage, args, tuple(kwargs.items()))
-        if request not in pipeline.answers:
-            pipeline.answers[request] = stage(pipeline, *args, **kwargs)
-        return pipeline.answers[request]
+        request, answers = (stage, args, tuple(kwargs.items())), memory(pipeline)
+        if request not in answers:
+            answers[request] = stage(pipeline, *args, **kwargs)
+        return answers[request]
 
     return remembered

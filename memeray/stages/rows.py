@@ -1,7 +1,10 @@
 """Which rows each stage may read. Whatever keeps validation and test rows out of training is here."""
 
+from typing import Any
+
 import pandas as pd
 
+from memeray.config.settings import ROLE_KEYS
 from memeray.data.roles import (
     HELD_OUT,
     NO_LABEL,
@@ -33,6 +36,12 @@ def classes_of(pipeline: Pipeline) -> tuple[str, ...]:
     return ingest(pipeline, pipeline.settings.data.source).shards.classes
 
 
+def role_settings(pipeline: Pipeline) -> dict[str, Any]:
+    """For a key: what decides the `labelled_rows`, beside the data."""
+    start = starting_model(pipeline)
+    return pipeline.settings.pick(*ROLE_KEYS) | ({"earlier_task": start.fingerprint} if start else {})
+
+
 @once
 def task_rows(pipeline: Pipeline) -> pd.DataFrame:
     """Every row of the task's data that has a role."""
@@ -43,6 +52,8 @@ def task_rows(pipeline: Pipeline) -> pd.DataFrame:
 def labelled_rows(pipeline: Pipeline) -> pd.DataFrame:
     """The training and validation rows."""
     rows = task_rows(pipeline)
+    if start := starting_model(pipeline):
+        rows = rows[(rows["role"] != VAL) | ~rows["fingerprint"].isin(start.fitted_on())]
     for role in (TRAIN, VAL):
         require_every_class(rows, role, classes_of(pipeline))
     return rows[rows["role"].isin([TRAIN, VAL])].reset_index(drop=True)

@@ -74,7 +74,7 @@ def for_judging(pipeline: Pipeline, model: SavedModel, name: str) -> Pipeline:
     if "precision" not in settings.model_fields_set:
         own["precision"] = card["settings"]["precision"]
     pipeline = pipeline.under(settings.model_copy(update=own | {"data": data_for(model, settings.data)}))
-    trained_on, data = Data(**card["settings"]["data"]).positive, pipeline.settings.data
+    trained_on, data = _own_data(model).positive, pipeline.settings.data
     is_reversed = trained_on and not data.positive and is_a_no(trained_on)
     if is_reversed and find_source(pipeline, data.source).notes.get("labels", {}).keys() == set(Labels().classes):
         raise UserError(
@@ -85,8 +85,7 @@ def for_judging(pipeline: Pipeline, model: SavedModel, name: str) -> Pipeline:
 
 def data_for(model: SavedModel, given: Data) -> Data:
     """Its own data is read as it was in training, and other data from the same columns, if it has them."""
-    card = model.card()
-    own = Data(**card["settings"]["data"] | {name: card["data"].get(name) for name in ("source", "images")})
+    own = _own_data(model)
     # What the model has seen is known by fingerprints, which a picture changes.
     seeing = {"pictures": own.reads_pictures}
     if given.source is None or full_name(given.source) == own.source:
@@ -97,6 +96,13 @@ def data_for(model: SavedModel, given: Data) -> Data:
         # Other data may lack a class, which would give the rest other numbers.
         given = given.model_copy(update={"classes": classes})
     return with_columns_of(own, given, full_name(given.source))
+
+
+def _own_data(model: SavedModel) -> Data:
+    """What it was last calibrated on."""
+    if "calibration" in (card := model.card()):
+        return Data(**card["calibration"]["data"])
+    return Data(**card["settings"]["data"] | {name: card["data"].get(name) for name in ("source", "images")})
 
 
 def _is_registered(uri: str) -> bool:

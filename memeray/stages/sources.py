@@ -6,7 +6,7 @@ from memeray.data.recognise import open_source, with_columns_of
 from memeray.data.source import Source
 from memeray.errors import UserError
 from memeray.stages.demo import DEMO, demo_memes
-from memeray.stages.pipeline import Pipeline, once
+from memeray.stages.pipeline import Pipeline, once_for_the_data
 from memeray.store.location import Location
 
 
@@ -17,7 +17,11 @@ def full_name(uri: str | None) -> str:
     return uri if uri == DEMO else str(Location.parse(uri))
 
 
-@once
+def full_names(data: Data) -> dict[str, str | None]:
+    return {"source": full_name(data.source), "images": data.images and full_name(data.images)}
+
+
+@once_for_the_data
 def find_source(pipeline: Pipeline, uri: str | None, labelled: bool = True) -> Source:
     """`data.*` describes the task's data. A corpus or a pool has its columns or usual ones, and needs no labels."""
     name, task = str(demo_memes(pipeline)) if uri == DEMO else full_name(uri), pipeline.settings.data

@@ -18,7 +18,7 @@ from memeray.stages.pipeline import Job, Pipeline, once, worksite
 from memeray.stages.rows import corpus_rows
 from memeray.stages.saved_models import starting_model
 from memeray.stages.soft_labels import soft_labels
-from memeray.stages.sources import full_name
+from memeray.stages.sources import full_names
 from memeray.stages.student_plan import StudentPlan, plan_student
 from memeray.store.artifacts import Artifact
 from memeray.store.location import Location
@@ -51,8 +51,7 @@ def _write_provenance(pipeline: Pipeline, model: Location, result: dict[str, Any
     (model / saved.SEEN).write_table(pa.Table.from_pandas(seen[["fingerprint", "role"]], preserve_index=False))
     card = {
         "data": {
-            "source": full_name(settings.data.source),
-            "images": settings.data.images and full_name(settings.data.images),
+            **full_names(settings.data),
             "fingerprint": dataset.shards.fingerprint,
             "classes": dataset.shards.classes,
             "rows": seen["role"].value_counts().to_dict(),

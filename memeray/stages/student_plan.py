@@ -3,14 +3,12 @@
 import math
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import add
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
-from memeray.config.settings import ROLE_KEYS, Settings
+from memeray.config.settings import Settings
 from memeray.data.examples import Examples
 from memeray.data.ocr import OcrRule
 from memeray.data.roles import HELD_OUT, POOL, TRAIN, VAL
@@ -25,7 +23,7 @@ from memeray.stages.imported_labels import checked_auroc
 from memeray.stages.inputs import inputs_for
 from memeray.stages.pipeline import Pipeline, once
 from memeray.stages.probe import warn_of_a_weak_teacher
-from memeray.stages.rows import classes_of, rows_of
+from memeray.stages.rows import classes_of, role_settings, rows_of
 from memeray.stages.soft_labels import logits_for, soft_labels, taught_roles
 from memeray.stages.sources import find_source, ocr_rule
 from memeray.store.artifacts import Artifact, Spec, by_stage
@@ -50,6 +48,7 @@ class StudentPlan:
     classes: tuple[str, ...]
     rows: pd.DataFrame
     """Training and validation rows, then the pool's."""
+    role_settings: dict[str, Any]
     examples: Examples
     teacher_logits: np.ndarray | None
     ocr: OcrRule | None
@@ -65,11 +64,11 @@ class StudentPlan:
     @property
     def spec(self) -> Spec:
         settings = self.settings
-        own = settings.pick("precision", "student", *ROLE_KEYS, *["distill"] * bool(settings.distill.weight))
+        own = settings.pick("precision", "student", *["distill"] * bool(settings.distill.weight))
         return Spec(
             "student",
             3,
-            own | {"student.seed": settings.student_seed},
+            own | self.role_settings | {"student.seed": settings.student_seed},
             {stage: artifact.key for stage, artifact in self.upstream.items()}
             | {"backbone": self.reader.pretrained.revision},
             settings.names("data.source", "student", "distill"),
@@ -171,16 +170,18 @@ def plan_student(pipeline: Pipeline) -> StudentPlan:
     rows = pd.concat([rows_of(pipeline, role) for role in roles], ignore_index=True)
     adapted = _adapt(pipeline) if settings.dapt.epochs else None
     tuned_from = dapt.adapted_reader(pipeline, adapted) if adapted else reader
-    inputs, examples = zip(*(_inputs(pipeline, tuned_from, role) for role in roles), strict=True)
-    upstream = by_stage(filter(None, [inputs[0], adapted])) | ({"pool-inputs": inputs[1]} if POOL in roles else {})
-    logits = None
+    inputs, examples = _inputs(pipeline, tuned_from, TRAIN)
+    upstream, logits = by_stage(filter(None, [inputs, adapted])), None
     if settings.distill.weight:
+        warn_of_a_weak_teacher(pipeline)
+        if POOL in roles:
+            upstream["pool-inputs"], of_the_pool = _inputs(pipeline, tuned_from, POOL)
+            examples += of_the_pool
         # Nothing is distilled on the validation rows, which imported labels need not cover.
         logits = np.zeros((len(rows), len(classes_of(pipeline))), dtype=np.float32)
         for role in roles:
             labels, is_own = soft_labels(pipeline, role), (rows["role"] == role).to_numpy()
             upstream[labels.spec.stage], logits[is_own] = labels, logits_for(rows[is_own], labels)
-        warn_of_a_weak_teacher(pipeline)
     return StudentPlan(
         settings,
         tuned_from,
@@ -188,7 +189,8 @@ def plan_student(pipeline: Pipeline) -> StudentPlan:
         classes_of(pipeline),
         # Another dataset's ids may be the task's too, and a row's key decides its place in an epoch.
         rows.assign(split=rows["split"].mask(rows["role"] == POOL, POOL)),
-        reduce(add, examples),
+        role_settings(pipeline),
+        examples,
         logits,
         ocr_rule(pipeline, settings.data.source),
         find_source(pipeline, settings.data.source).overlaid,

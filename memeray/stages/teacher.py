@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from memeray.config.settings import ROLE_KEYS, Settings
+from memeray.config.settings import Settings
 from memeray.data.examples import Examples
 from memeray.data.preprocessing import Example
 from memeray.data.roles import TRAIN
@@ -18,7 +18,7 @@ from memeray.runtime.train import train_in_one_process
 from memeray.stages.backbones import teacher_readers
 from memeray.stages.inputs import inputs_for
 from memeray.stages.pipeline import Job, Pipeline, once
-from memeray.stages.rows import classes_of, rows_of
+from memeray.stages.rows import classes_of, role_settings, rows_of
 from memeray.store.artifacts import Artifact, Spec, by_stage
 from memeray.store.location import Location
 
@@ -56,7 +56,7 @@ def teacher(pipeline: Pipeline) -> Artifact:
     spec = Spec(
         "teacher",
         2,
-        settings.pick("seed", "teacher", *ROLE_KEYS),
+        settings.pick("seed", "teacher") | role_settings(pipeline),
         {stage: artifact.key for stage, artifact in by_stage(upstream).items()},
         settings.names("data.source", "teacher"),
     )

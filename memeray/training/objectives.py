@@ -62,7 +62,8 @@ class Classification(Objective):
         distilled = distillation_loss(logits, logits.new_tensor(teacher), passed, distill.temperature)
         # The ramp lets a row's label lead, and a row of the pool has none.
         loss = supervised + distill.weight * torch.where(labels == NO_LABEL, 1.0, ramped) * distilled
-        return {"loss": loss, "supervised_loss": supervised, "distillation_loss": distilled, "gate_coverage": passed}
+        terms = {"loss": loss, "supervised_loss": supervised, "distillation_loss": distilled, "gate_coverage": passed}
+        return terms | ({"labelled": (labels != NO_LABEL).to(loss.dtype)} if self.has_pool else {})
 
 
 class MaskedWords(Objective):

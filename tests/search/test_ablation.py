@@ -5,7 +5,7 @@ from sklearn.metrics import f1_score
 from memeray.config.loading import changed, load_settings
 from memeray.evaluation.estimates import Estimate, estimate_decisions, over_seeds
 from memeray.search.ablation import Outcome, Scored, findings
-from memeray.search.arms import arms
+from memeray.search.arms import arms, titles
 
 
 def test_the_papers_arms_each_add_one_thing_and_end_at_the_given_settings():
@@ -57,6 +57,9 @@ def test_distillation_is_compared_with_the_arm_that_has_all_else():
         margins = [np.random.default_rng(seed).normal(skill * labels) for seed in range(3)]
         return [Outcome(*[Scored(labels, np.column_stack([0 * own, own]))] * 2) for own in margins]
 
-    found = findings({"full": runs(2), "bitfit": runs(1), "dapt": runs(2), "gated": runs(2)}, on_the_same_rows=True)
+    every = {"full": runs(2), "bitfit": runs(1), "dapt": runs(2), "gated": runs(2)}
+    found = findings(every, list(every), on_the_same_rows=True)
     assert found["answer"].startswith("Distillation made no clear difference: +0.000")
     assert "DAPT helped" in found["answer"] and "100.0% of full fine-tuning's AUROC" in found["answer"]
+    assert findings({arm: every[arm] for arm in ("bitfit", "gated")}, list(every), True)["answer"] == ""
+    assert titles(load_settings("paper", "memes", ["ablate.arms=[bitfit,gated]"]))["gated"].startswith("+ DAPT + dist")

@@ -92,8 +92,10 @@ def test_an_export_imports_as_the_same_teacher_and_a_weak_or_reversed_one_is_nam
     assert "is no better than a probe" in plan_with(lambda row: row.label + 3 * np.sin(row.Index))
     with pytest.raises(UserError, match="worse than chance"):
         plan_with(lambda row: 2 - 4 * row.label)
-    with pytest.raises(UserError, match="as probabilities do"):
+    with pytest.raises(UserError, match="look like probabilities"):
         plan_with(lambda row: 0.1 + 0.8 * row.label)
+    with pytest.raises(UserError, match="look like probabilities"):
+        plan_with(lambda row: np.log(0.1 + 0.8 * row.label))
 
 
 def test_a_student_starts_from_another_ones_backbone_and_inherits_what_it_has_seen(pipeline, student):
@@ -103,6 +105,7 @@ def test_a_student_starts_from_another_ones_backbone_and_inherits_what_it_has_se
     assert all(torch.equal(loaded.get_parameter(name), tensor) for name, tensor in delta.items())
     assert not held_out_rows(own)["fingerprint"].isin(earlier.seen()["fingerprint"]).any()
     assert len(held_out_rows(own)) < (task_rows(own)["role"] == "held_out").sum()
+    assert not plan.rows.loc[plan.rows["role"] == "val", "fingerprint"].isin(earlier.fitted_on()).any()
 
 
 def test_an_ablation_trains_the_students_that_the_command_would_and_none_twice(pipeline, student, capsys, open_page):
@@ -145,7 +148,7 @@ def test_calibration_changes_only_the_probabilities_and_the_matrix_leaves_its_ro
         pipeline(), [student["model"], found["registered"]], [load_data(f"{folder}/platform.yaml")]
     )
     cells = pd.DataFrame(matrix["cells"]).groupby("data", sort=False)
-    assert cells["is_its_own"].sum().tolist() == [2, 0] and (cells[["rows", "auroc"]].nunique() == 1).all(axis=None)
+    assert cells["is_its_own"].sum().tolist() == [1, 1] and (cells[["rows", "auroc"]].nunique() == 1).all(axis=None)
     assert 50 < cells["rows"].first().iloc[1] <= 100
     assert open_page({"report.html": Path(matrix["report"]).read_text()}).locator("#matrix b").count() == 4
     with pytest.raises(UserError, match="does not exist"):
