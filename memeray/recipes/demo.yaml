@@ -15,3 +15,5 @@ student:
   short_side: 32
   epochs: 8
   learning_rate: 1.0e-2
+ablate:
+  full_learning_rate: 1.0e-3

@@ -15,6 +15,11 @@ from memeray.inference.calibration import margins
 
 _COSTS = ("epochs", "seconds", "peak_memory_mb", "peak_gpu_memory_mb", "trainable_parameters", "total_parameters")
 _DISTILLED = ("ungated", "gated", "pool")
+_STEPS = {
+    "The gate": ("gated", "ungated"),
+    "DAPT": ("dapt", "bitfit"),
+    "The earlier task's backbone": ("transfer", "bitfit"),
+}
 
 
 @dataclass(frozen=True)
@@ -75,8 +80,7 @@ def findings(runs: dict[str, list[Outcome]], chain: list[str], on_the_same_rows:
 def _answer(last: str, chain: list[str], gains: list[dict[str, Any]]) -> str:
     by_pair = {(gain["arm"], gain["baseline"]): gain for gain in gains}
     undistilled = [arm for arm in chain if arm not in _DISTILLED][-1]
-    steps = {"DAPT": ("dapt", "bitfit"), "The earlier task's backbone": ("transfer", "bitfit")}
-    steps = ({"Distillation": (last, undistilled)} if last in _DISTILLED else {}) | steps
+    steps = ({"Distillation": (last, undistilled)} if last in _DISTILLED else {}) | _STEPS
     sentences = [_change(subject, by_pair[pair]) for subject, pair in steps.items() if pair in by_pair]
     for baseline, whose in (("full", "full fine-tuning's"), ("teacher", "the teacher's"), ("probe", "the probe's")):
         if {"auroc_kept", "f1_kept"} <= (gain := by_pair.get((last, baseline), {})).keys():

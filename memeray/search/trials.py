@@ -63,6 +63,13 @@ class Trial:
         return max(epoch["val_auroc"] for epoch in self.history)
 
     @property
+    def summary(self) -> str:
+        """Once it has ended."""
+        state = f"equals {self.same_as}" if self.same_as else self.state
+        outcome = self.error or f"validation AUROC {self.val_auroc:.4f} in {len(self.history)} epochs"
+        return f"{self.name} {state}: {outcome}"
+
+    @property
     def distilled_auroc(self) -> float:
         """The best of the epochs in which distillation acted, or 0 if there were none."""
         acted = self.history[bool(self.course.first_epoch) :] if self.course.coverage and self.has_result else []

@@ -84,9 +84,7 @@ class _Study:
         stages = pd.DataFrame({"stage": own.spec.stage, "seconds": own.result["seconds"]} for own in shared)
         seconds = stages.groupby("stage", sort=False)["seconds"].sum().to_dict()
         subject = Subject(settings, full_name(settings.data.source), outcomes, self.coverage, seconds)
-        for name, content in ablation_files(subject, result).items():
-            (job.folder / name).write_bytes(content.encode())
-        job.run.attach(job.folder)
+        job.write_report(ablation_files(subject, result))
         return result
 
     def _trained(self, run: Run) -> Scores:

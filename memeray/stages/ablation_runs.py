@@ -74,8 +74,7 @@ def train_runs(pipeline: Pipeline, job: Job, runs: list[Run]) -> None:
             write_logits(folder, rows, outcome["logits"])
             store.publish(run.spec, folder, outcome["costs"] | {"history": trial.history}, job.run.id)
         if trial.has_ended:
-            result = trial.error or f"validation AUROC {trial.val_auroc:.4f} in {len(trial.history)} epochs"
-            say(f"ablate: {trial.name} {trial.state}: {result}")
+            say(f"ablate: {trial.summary}")
         job.report(Update(sum(own.has_ended for own in queue.trials), len(left)))
 
     queue = Queue([Trial(name, run.values, Course(run.spec.key)) for name, run in left.items()], on_change)
@@ -90,4 +89,4 @@ def train_runs(pipeline: Pipeline, job: Job, runs: list[Run]) -> None:
         children.close()
     for trial in queue.trials:
         if trial.state != "finished":
-            raise (Failure if trial.state == "crashed" else UserError)(f"{trial.name} {trial.state}: {trial.error}")
+            raise (Failure if trial.state == "crashed" else UserError)(trial.summary)

@@ -30,9 +30,7 @@ def evaluation_report(pipeline: Pipeline, model: SavedModel, evaluation: Artifac
             memes = memes_in(dataset.shards.look_up(worst_mistakes(scores), ["image", "caption", "ocr"]))
         subject = Subject(settings.name, model.fingerprint, model.description, source, evaluation.result["metrics"])
         files = evaluation_files(subject, scores, columns, settings.report.false_positive_rate, memes)
-        for name, content in files.items():
-            (job.folder / name).write_bytes(content.encode())
-        job.run.attach(job.folder)
+        job.write_report(files)
         return {}
 
     # The data's fingerprint leaves out the columns that only slices read, and ingest's key does not.

@@ -35,9 +35,7 @@ def matrix(pipeline: Pipeline, uris: list[str], others: list[Data]) -> Artifact:
             for source, column in cells.items()
             for uri, cell in _figures(column).items()
         ]
-        for name, content in matrix_files(figures).items():
-            (job.folder / name).write_bytes(content.encode())
-        job.run.attach(job.folder)
+        job.write_report(matrix_files(figures))
         return {"cells": figures}
 
     keys = [[source, uri, getattr(cell, "key", cell)] for source in cells for uri, cell in cells[source].items()]

@@ -34,6 +34,12 @@ class Job:
     run: Run
     measurements: dict[str, float] = field(default_factory=dict)
 
+    def write_report(self, files: dict[str, str]) -> None:
+        """To the store, and to MLflow."""
+        for name, content in files.items():
+            (self.folder / name).write_bytes(content.encode())
+        self.run.attach(self.folder)
+
     def map(
         self, work: Work, rows_by_shard: dict[str, int], file_of: Callable[[str], str] | None = None
     ) -> dict[str, Any]:

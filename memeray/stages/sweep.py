@@ -107,9 +107,7 @@ class _Sweep:
         schedule, winner = self.schedule, self.schedule.winner
         self.children.show(trial)
         if trial.has_ended:
-            outcome = trial.error or f"validation AUROC {trial.val_auroc:.4f} in {len(trial.history)} epochs"
-            state = f"equals {trial.same_as}" if trial.same_as else trial.state
-            say(f"sweep: {trial.name} {state}: {outcome}")
+            say(f"sweep: {trial.summary}")
             # Only the winner's weights are needed again. A crashed trial resumes from its own.
             for ended in (*schedule.trials, trial):
                 is_spent = ended.has_ended and not ended.same_as and ended.state != "crashed" and ended is not winner
@@ -141,7 +139,5 @@ class _Sweep:
             teacher = plan.rows["label"].to_numpy()[is_training], plan.teacher_logits[is_training]
         source = full_name(settings.data.source)
         findings = Findings(settings, source, schedule.space, schedule.trials, reruns, labels, teacher)
-        for name, content in sweep_files(findings, result).items():
-            (self.job.folder / name).write_bytes(content.encode())
-        self.job.run.attach(self.job.folder)
+        self.job.write_report(sweep_files(findings, result))
         return result

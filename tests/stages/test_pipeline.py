@@ -56,7 +56,7 @@ def siglip(data, store, clip_folder, tmp_path_factory):
     ]
     small += ["student.top_blocks=1", "student.epochs=2", "teacher.epochs=2", "teacher.folds=2", "precision=float32"]
     # With a ramp the first epoch has no distillation, and if it were the best, every τ would give the same model.
-    small += ["distill.ramp_epochs=0", "distill.tau=0.5"]
+    small += ["distill.ramp_epochs=0", "distill.tau=0.5", "distill.temperature=2"]
     return lambda *overrides: Pipeline(load_settings("siglip", str(data), [*small, *overrides]), store)
 
 
