@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
@@ -18,6 +19,8 @@ _END_TO_END = "memeray"
 _PLAIN = ("bert", "distilbert", "roberta", "xlm-roberta")
 # Padding tokens that cost about as much as one more pass through the blocks.
 _SPARE_TOKENS = {"cpu": 128, "cuda": 4096}
+# oneDNN builds and keeps a kernel for each shape that it meets.
+_TOKENS_IN_STEPS_OF = 32
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,11 @@ def groups(texts: Sequence[np.ndarray], config: Any, device: torch.device) -> It
         rows, own = [torch.from_numpy(texts[place]).long() for place in places], [lengths[place] for place in places]
         if is_packed:
             first = config.pad_token_id + 1 if "roberta" in config.model_type else 0
-            positions = torch.cat([torch.arange(first, first + length) for length in own])
-            tensors = {"input_ids": torch.cat(rows)[None], "position_ids": positions[None]}
-            token_places, options = torch.arange(sum(own)), {"packing": Packing(own, device)}
+            filled = own + [1] * (-sum(own) % _TOKENS_IN_STEPS_OF if len(own) > 1 else 0)
+            positions = torch.cat([torch.arange(first, first + length) for length in filled])
+            tokens = F.pad(torch.cat(rows), (0, len(filled) - len(own)))
+            tensors = {"input_ids": tokens[None], "position_ids": positions[None]}
+            token_places, options = torch.arange(sum(own)), {"packing": Packing(filled, device)}
         else:
             mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True)
             tokens = pad_sequence(rows, batch_first=True, padding_value=config.pad_token_id or 0)
