@@ -3,6 +3,7 @@
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 from memeray.evaluation.metrics import auroc
 from memeray.inference.calibration import margins
@@ -34,7 +35,9 @@ def probe_logits(weights: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
 def _fit(embeddings: np.ndarray, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
     weights = np.zeros((embeddings.shape[1] + 1, classes))
     if len(np.unique(labels)) > 1:
-        fitted = LogisticRegression(C=c, max_iter=1000).fit(normalize(embeddings), labels)
+        # NumPy's and SciPy's threads wait on each other, which more than doubled the time.
+        with threadpool_limits(1):
+            fitted = LogisticRegression(C=c, max_iter=1000).fit(normalize(embeddings), labels)
         # Of two classes, only the second gets weights.
         weights[:, fitted.classes_[-len(fitted.coef_) :]] = np.vstack([fitted.coef_.T, fitted.intercept_])
     return weights

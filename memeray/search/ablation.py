@@ -82,7 +82,7 @@ def _answer(last: str, chain: list[str], gains: list[dict[str, Any]]) -> str:
     undistilled = [arm for arm in chain if arm not in _DISTILLED][-1]
     steps = ({"Distillation": (last, undistilled)} if last in _DISTILLED else {}) | _STEPS
     sentences = [_change(subject, by_pair[pair]) for subject, pair in steps.items() if pair in by_pair]
-    for baseline, whose in (("full", "full fine-tuning's"), ("teacher", "the teacher's"), ("probe", "the probe's")):
+    for baseline, whose in (("full", "full fine-tuning's"), ("teacher", "the teacher's")):
         if {"auroc_kept", "f1_kept"} <= (gain := by_pair.get((last, baseline), {})).keys():
             kept = f"{gain['auroc_kept']['mean']:.1%} of {whose} AUROC and {gain['f1_kept']['mean']:.1%} of its F1"
             sentences.append(f"The {last} student has {kept}.")

@@ -9,15 +9,15 @@ from memeray.errors import UserError
 from memeray.search.trials import NO_DISTILLATION, State, Trial, Values
 
 _TITLES = {
-    "probe": "probe on the frozen encoder",
+    "probe": "probe",
     "teacher": "teacher",
     "full": "full fine-tuning",
     "bitfit": "BitFit",
-    "transfer": "+ the earlier task's backbone",
+    "transfer": "+ transfer",
     "dapt": "+ DAPT",
     "ungated": "+ distillation",
     "gated": "+ the gate",
-    "pool": "+ the unlabelled pool",
+    "pool": "+ the pool",
 }
 _STEPS = {
     "transfer": ["student.start_from"],
