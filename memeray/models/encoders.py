@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from memeray.config.settings import Architecture
 from memeray.data.preprocessing import ClipPreprocessor, Preprocessor, TextPreprocessor, ViltPreprocessor
@@ -27,9 +27,6 @@ class Encoder:
     @property
     def format(self) -> Format:
         return OPEN_CLIP if self.architecture == "dual_encoder" else TRANSFORMERS
-
-    def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "max_tokens" or value}
 
     def preprocessor(self, folder: Path) -> Preprocessor:
         if self.architecture == "vilt":

@@ -63,6 +63,10 @@ def findings(runs: dict[str, list[Outcome]], chain: list[str], on_the_same_rows:
     table, gains = [], []
     for arm, own in runs.items():
         row = {name: over_seeds([run.estimates[name] for run in own], on_the_same_rows) for name in own[0].estimates}
+        # Student's t knows of no bounds.
+        row = {
+            name: {part: min(max(value, 0.0), 1.0) for part, value in figure.items()} for name, figure in row.items()
+        }
         table.append(
             {"arm": arm} | row | {name: np.mean([run.figures[name] for run in own]) for name in own[0].figures}
         )

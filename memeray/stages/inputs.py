@@ -5,7 +5,7 @@ for the teacher, embeddings.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ def prepare_inputs(pipeline: Pipeline, uri: str | None, reader: Reader, split: s
         return Spec(
             _stage_name(encoder),
             1,
-            encoder.settings()
+            asdict(encoder)
             | ({"precision": settings.precision} if encoder.has_frozen_part else {})
             | ({"split": split} if split else {}),
             {"data": shards.fingerprint, "backbone": reader.pretrained.revision},

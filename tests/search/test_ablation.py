@@ -61,5 +61,6 @@ def test_distillation_is_compared_with_the_arm_that_has_all_else():
     found = findings(every, list(every), on_the_same_rows=True)
     assert found["answer"].startswith("Distillation made no clear difference: +0.000")
     assert "DAPT helped" in found["answer"] and "100.0% of full fine-tuning's AUROC" in found["answer"]
+    assert findings({"bitfit": runs(5)}, ["bitfit"], True)["table"][0]["f1"]["high"] == 1
     assert findings({arm: every[arm] for arm in ("bitfit", "gated")}, list(every), True)["answer"] == ""
     assert titles(load_settings("paper", "memes", ["ablate.arms=[bitfit,gated]"]))["gated"].startswith("+ DAPT + dist")
