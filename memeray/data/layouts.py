@@ -51,7 +51,7 @@ def text_field(entry: Entry, name: str) -> str:
     return storable(str(value))
 
 
-def _required(entry: Entry, name: str) -> str:
+def required_field(entry: Entry, name: str) -> str:
     if not (value := text_field(entry, name).strip()):
         raise RowError(f"`{name}` is missing")
     return value
@@ -73,7 +73,7 @@ def _records(convert: Callable[[Entry], Entry]) -> Callable[[Files, dict[str, st
                 try:
                     if isinstance(entry, RowError):
                         raise entry
-                    row_id = _required(entry, "id")
+                    row_id = required_field(entry, "id")
                     if "text" not in entry:
                         raise RowError("`text` is missing")
                     yield Record(split, row_id, origin, **convert(entry))
@@ -93,7 +93,7 @@ def _hateful_memes(entry: Entry) -> Entry:
     return {
         "label": None if label in (None, "") else int(label),
         "caption": text_field(entry, "text"),
-        "image_file": inside(_required(entry, "img")),
+        "image_file": inside(required_field(entry, "img")),
         "columns": other_fields(entry, "id", "text", "label", "img"),
     }
 
@@ -110,7 +110,7 @@ def _harmeme(entry: Entry) -> Entry:
     return {
         "label": label,
         "caption": text_field(entry, "text"),
-        "image_file": inside(f"images/{_required(entry, 'image')}"),
+        "image_file": inside(f"images/{required_field(entry, 'image')}"),
         "columns": other_fields(entry, "id", "text", "labels", "image"),
     }
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from memeray.data.files import Folder
-from memeray.data.layouts import text_field
+from memeray.data.layouts import required_field, text_field
 from memeray.data.source import reading_annotations
 from memeray.data.tables import Entry, json_lines
 from memeray.errors import RowError, UserError
@@ -29,8 +29,7 @@ def read_logits(file: Location, ids: pd.Series, classes: int) -> np.ndarray:
                     raise entry
                 if text_field(entry, "split").strip().lower() not in ("", "train"):
                     continue
-                if not (name := text_field(entry, "id").strip()):
-                    raise RowError("`id` is missing")
+                name = required_field(entry, "id")
                 if found.setdefault(name, logits := _logits(entry, classes)) != logits:
                     raise RowError("an earlier line has this id with other logits; give each line its `split`")
             except RowError as error:

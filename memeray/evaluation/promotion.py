@@ -8,15 +8,8 @@ import pandas as pd
 
 from memeray.config.settings import Promote
 from memeray.data.slices import slices
-from memeray.evaluation.metrics import (
-    RESAMPLES,
-    auroc,
-    calibration_error,
-    interval,
-    margins_in,
-    outcomes,
-    resampled_aurocs,
-)
+from memeray.evaluation.estimates import estimate_auroc
+from memeray.evaluation.metrics import RESAMPLES, auroc, calibration_error, interval, margins_in, outcomes
 
 _FEWEST_IN_SLICE = 10
 
@@ -64,9 +57,9 @@ def _rarest_class(scores: pd.DataFrame) -> int:
 def auroc_gain(challenger: pd.DataFrame, champion: pd.DataFrame) -> dict[str, Any]:
     """With the 95% interval of a paired bootstrap."""
     labels = challenger["label"].to_numpy()
-    new, old = margins_in(challenger), margins_in(champion)
-    low, high = interval(resampled_aurocs(labels, new) - resampled_aurocs(labels, old))
-    return {"metric": "AUROC", "gain": auroc(labels, new) - auroc(labels, old), "low": low, "high": high}
+    gain = estimate_auroc(labels, margins_in(challenger)) - estimate_auroc(labels, margins_in(champion))
+    low, high = interval(gain.resampled)
+    return {"metric": "AUROC", "gain": gain.value, "low": low, "high": high}
 
 
 def _accuracy_gain(challenger: pd.DataFrame, champion: pd.DataFrame) -> dict[str, Any]:

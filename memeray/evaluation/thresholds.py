@@ -11,7 +11,7 @@ from memeray.errors import Refusal
 
 @dataclass(frozen=True)
 class Aim:
-    """With neither, the best F1."""
+    """One of the two."""
 
     precision: float | None = None
     false_positive_rate: float | None = None

@@ -78,8 +78,9 @@ class Vilt(Backbone):
 
     def patch_places(self, grid: tuple[int, int]) -> Tensor:
         """What each patch of a picture of that many rows and columns has added to it, [patches, width]."""
-        side = int((len(self._picture_places()) - 1) ** 0.5)
-        square = self._picture_places()[1:].view(1, side, side, -1).permute(0, 3, 1, 2)
+        learned = self._picture_places()[1:]
+        side = int(len(learned) ** 0.5)
+        square = learned.view(1, side, side, -1).permute(0, 3, 1, 2)
         return F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
 
     def _picture_places(self) -> Tensor:

@@ -15,8 +15,8 @@ def gain_over_seeds(labels: np.ndarray, pairs: list[tuple[np.ndarray, np.ndarray
     """The mean gain in AUROC of each seed's first margins over its second, with a 95% interval."""
     new, old = ([estimate_auroc(labels, margins) for margins in arm] for arm in zip(*pairs, strict=True))
     gain = over_seeds(list(map(sub, new, old)))
-    means = {"auroc": over_seeds(new)["mean"], "baseline": over_seeds(old)["mean"]}
-    return {"gain": gain.pop("mean")} | gain | means | {"seeds": len(pairs)}
+    auroc, baseline = (float(np.mean([own.value for own in arm])) for arm in (new, old))
+    return {"gain": gain.pop("mean")} | gain | {"auroc": auroc, "baseline": baseline, "seeds": len(pairs)}
 
 
 def compare(labels: np.ndarray, reruns: list[Trial], baselines: list[Trial]) -> Gain | None:
