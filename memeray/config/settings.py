@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-Precision = Literal["auto", "bf16", "float32"]
+Precision = Literal["auto", "bf16", "float32", "int8"]
 Architecture = Literal["vilt", "dual_encoder", "text"]
 HeadKind = Literal["linear", "mlp"]
 Member = Literal["alignment", "text", "neighbours", "contrastive"]
@@ -109,6 +109,8 @@ class Dapt(Optimisation):
     """Peak rate of AdamW."""
     mask_probability: float = Field(default=0.15, gt=0, le=1)
     """Chance that a token is masked."""
+    patch_drop: float = Field(default=0.0, ge=0, lt=1)
+    """Share of each picture's patches that is left out, afresh each epoch."""
 
 
 class Teacher(Optimisation):
@@ -149,6 +151,8 @@ class Student(Optimisation):
     """Of the `mlp` head's hidden layer. Unset, as wide as its input."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the head's input."""
+    patch_drop: float = Field(default=0.0, ge=0, lt=1)
+    """Share of each picture's patches that training leaves out, afresh each epoch. Scoring reads them all."""
     tuning: Literal["bitfit", "full"] = "bitfit"
     """Train biases, LayerNorms and the head, or every weight."""
     top_blocks: int | None = Field(default=None, ge=0)
@@ -236,7 +240,7 @@ class Cluster(Section):
     decoders: int | None = Field(default=None, ge=0)
     """One-CPU tasks that decode pictures for batch inference. Unset, every CPU that GPU workers leave free."""
     micro_batch: int = Field(default=32, ge=1)
-    """Most rows in one forward pass. A larger share of a batch is accumulated."""
+    """Most rows in one forward pass; a CPU takes fewer where that is quicker. The rest of a batch is accumulated."""
     rows_in_process: int = Field(default=2000, ge=0)
     """`predict` spreads more rows than this over the cluster, if there is one or `workers` is set."""
     checkpoint_seconds: float = Field(default=300, ge=0)
@@ -249,7 +253,7 @@ class Settings(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides initial weights, row order, masks and dropout. It does not move the held-out rows."""
     precision: Precision = "auto"
-    """Of the matrix products. `auto` is bf16 where the device has instructions for it."""
+    """Of the matrix products. `auto` is bf16 where the device has it; `int8` also rounds frozen ones, with VNNI."""
     data: Data = Data()
     dapt: Dapt = Dapt()
     teacher: Teacher = Teacher()
@@ -298,6 +302,11 @@ class Settings(Section):
         unread = {"text": "student.short_side", "vilt": "student.max_tokens"}.get(self.student.architecture)
         if unread and self.value(unread):
             raise ValueError(f"{unread} is not for student.architecture={self.student.architecture}. Leave it unset.")
+        if self.dapt.patch_drop and self.student.architecture != "vilt":
+            raise ValueError("dapt.patch_drop is for ViLT. Leave it at 0.")
+        tunes_patches = {"vilt": True, "dual_encoder": self.student.top_blocks}.get(self.student.architecture)
+        if self.student.patch_drop and not tunes_patches:
+            raise ValueError("student.patch_drop is for ViLT, or a dual encoder with top_blocks above 0. Set it to 0.")
         if not self.teacher.backbone and (self.teacher.members != ("text",) or not self.teacher.text_encoder):
             raise ValueError("Without teacher.backbone, set teacher.members=[text] and name a teacher.text_encoder.")
         if self.data.classes and (self.data.positive or len(self.data.classes) < 3):

@@ -22,7 +22,12 @@ def is_picture_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def decode_picture(content: bytes | None) -> Image.Image:
+def check_picture(content: bytes | None) -> None:
+    """Raises what `decode_picture` would. At an eighth of its size, a JPEG is still read to its end."""
+    decode_picture(content, least_size=(1, 1))
+
+
+def decode_picture(content: bytes | None, least_size: tuple[int, int] | None = None) -> Image.Image:
     """Upright RGB, whatever the file's format, mode or extension. A post without a picture gets a blank one."""
     if content is None:
         return Image.new("RGB", (1, 1), "white")
@@ -30,6 +35,8 @@ def decode_picture(content: bytes | None) -> Image.Image:
         picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if picture.width * picture.height > MAX_PIXELS:
             raise RowError(_TOO_LARGE)
+        if least_size:
+            picture.draft(None, least_size)
         ImageOps.exif_transpose(picture, in_place=True)
         return _to_rgb(picture)
     except Image.DecompressionBombError:

@@ -31,3 +31,9 @@ def uniform(seeds: np.ndarray, count: int) -> np.ndarray:
     """[rows, count] numbers in [0, 1), each row's from its own seed."""
     steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return (_mix(seeds[:, None] + steps) >> np.uint64(40)).astype(np.float32) / 2**24
+
+
+def random_part(seed: np.ndarray, count: int, share: float) -> np.ndarray:
+    """That share of `range(count)`, but at least one, in order. Its draws are not those of `uniform(seed)`."""
+    draws = uniform(_mix(seed.reshape(1)), count)[0]
+    return np.sort(np.argsort(draws, kind="stable")[: max(1, round(share * count))])

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from memeray.data.files import Files
-from memeray.data.pictures import decode_picture
+from memeray.data.pictures import check_picture
 from memeray.data.randomness import hash_text
 from memeray.data.rows import KEY, SCHEMA, Record
 from memeray.data.source import load_memes
@@ -25,7 +25,7 @@ def read_rows(files: Files, records: list[Record]) -> tuple[pa.Table, list[dict[
         try:
             if isinstance(meme, RowError):
                 raise meme
-            decode_picture(meme.image)
+            check_picture(meme.image)
         except RowError as error:
             rejects.append(key | {"origin": record.origin, "reason": str(error)})
         else:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,26 +13,37 @@ from torch.nn import functional as F
 class Packing:
     """Where each sequence of a batch lies among its tokens. Equal lengths are best given side by side."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device, mask: Tensor | None = None) -> None:
+        """Sequences of one length may have a `mask` [length, length], which is added to their scores."""
+        self.mask = mask
         self.runs = [(len(list(equal)), length) for length, equal in itertools.groupby(lengths)]
         self.run_tokens = [count * length for count, length in self.runs]
-        is_token = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        self.padded_places = is_token.flatten().nonzero()[:, 0].to(device)
-        self.is_token = is_token.to(device)
+        self.lengths, self.device = lengths, device
+
+    @cached_property
+    def padded(self) -> tuple[Tensor, Tensor]:
+        """Were they padded: which places [batch, longest] would hold a token, and their numbers."""
+        is_token = torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]
+        return is_token.to(self.device), is_token.flatten().nonzero()[:, 0].to(self.device)
 
 
 def attend(qkv: Tensor, packing: Packing) -> Tensor:
     """[tokens, 3, heads, head width] to [tokens, heads, head width]."""
     # A GPU wants few large kernels. On a CPU, SDPA's bf16 kernel is several times slower than two products.
-    return attend_padded(qkv, packing) if qkv.is_cuda else _AttendByLength.apply(qkv, packing)
+    with torch.autocast(qkv.device.type, enabled=False):
+        return attend_padded(qkv, packing) if qkv.is_cuda else _AttendByLength.apply(qkv, packing)
 
 
 def attend_padded(qkv: Tensor, packing: Packing) -> Tensor:
-    batch, longest = packing.is_token.shape
-    padded = qkv.new_zeros(batch * longest, *qkv.shape[1:]).index_copy(0, packing.padded_places, qkv)
-    query, key, value = padded.unflatten(0, (batch, longest)).permute(2, 0, 3, 1, 4)
-    context = F.scaled_dot_product_attention(query, key, value, attn_mask=packing.is_token[:, None, None])
-    return context.transpose(1, 2).flatten(0, 1).index_select(0, packing.padded_places)
+    def attended(tokens: Tensor, mask: Tensor | None) -> Tensor:
+        query, key, value = tokens.unflatten(0, (len(packing.lengths), -1)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask).transpose(1, 2).flatten(0, 1)
+
+    if len(packing.runs) == 1:
+        return attended(qkv, None if packing.mask is None else packing.mask.to(qkv.dtype))
+    is_token, places = packing.padded
+    padded = qkv.new_zeros(is_token.numel(), *qkv.shape[1:]).index_copy(0, places, qkv)
+    return attended(padded, is_token[:, None, None]).index_select(0, places)
 
 
 def attend_from_one(
@@ -66,7 +78,8 @@ class _AttendByLength(torch.autograd.Function):
         scale = qkv.shape[-1] ** -0.5
         weights = []
         for (query, key, value), out in zip(_by_run(qkv, packing), _by_run(context, packing), strict=True):
-            weight = ((query * scale) @ key.mT).softmax(-1)
+            scores = (query * scale) @ key.mT
+            weight = (scores if packing.mask is None else scores.add_(packing.mask.to(scores.dtype))).softmax(-1)
             out.copy_(weight @ value)
             if ctx.needs_input_grad[0]:
                 weights.append(weight)

@@ -1,6 +1,7 @@
 """What every pretrained encoder offers."""
 
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,8 @@ class Backbone(nn.Module):
     """`forward` turns examples into features [batch, width]."""
 
     width: int
+    rows_in_cache = sys.maxsize
+    """With frozen matrices, a CPU's pass over more rows than this takes more memory, and more time for each."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -31,6 +34,9 @@ class Backbone(nn.Module):
         """Of the activations that `precompute` gives."""
         return torch.bfloat16 if torch.is_autocast_enabled(self.device.type) else torch.float32
 
+    def rows_at_once(self, most: int) -> int:
+        return min(most, self.rows_in_cache) if self.device.type == "cpu" else most
+
     def precompute(self, examples: list[Example]) -> list[Example]:
         """Run the part that no training changes. `forward` takes the result."""
         return examples
@@ -38,6 +44,15 @@ class Backbone(nn.Module):
     def embeddings(self, examples: list[Example]) -> list[Example]:
         """For the teacher and the probe, from examples that have been through `precompute`."""
         return [{"features": own} for own in to_array(self(examples).float())]
+
+    def thinned(self, examples: Sequence[Example], seeds: np.ndarray | None, dropped: float) -> Sequence[Example]:
+        """Each without that share of its patches, drawn from its own seed. Without seeds, as in scoring, all stay."""
+        if seeds is None or not dropped:
+            return examples
+        return [self._with_fewer_patches(own, seed, dropped) for own, seed in zip(examples, seeds, strict=True)]
+
+    def _with_fewer_patches(self, example: Example, seed: np.ndarray, dropped: float) -> Example:
+        raise NotImplementedError
 
     def is_tunable(self, parameter_name: str) -> bool:
         """Whether the parameter lies above that part, on the way to the features."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from memeray.config.settings import Precision
+from memeray.models.linear import multiply_in_int8
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -18,14 +19,18 @@ Module = TypeVar("Module", bound=nn.Module)
 class Compute:
     device: torch.device
     dtype: torch.dtype
+    int8: bool = False
+    """For the products with frozen weights."""
 
     @classmethod
     def find(cls, precision: Precision, device: torch.device | None = None) -> "Compute":
         # CUDA reads the variable only once, which may have been before the worker set it.
         has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.is_available()
         device = device or torch.device("cuda" if has_gpu else "cpu")
-        bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(device))
-        return cls(device, torch.bfloat16 if bf16 else torch.float32)
+        bf16 = precision == "bf16" or (precision != "float32" and _has_bf16(device))
+        # Without VNNI, x86 overflows on 8 bits.
+        int8 = precision == "int8" and device.type == "cpu" and torch.cpu._is_vnni_supported()
+        return cls(device, torch.bfloat16 if bf16 else torch.float32, int8)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -43,6 +48,8 @@ class Compute:
                 dtype = self.dtype if is_matrix and not parameter.requires_grad else parameter.dtype
                 # Copying even the rest lets go of the memory-mapped checkpoint.
                 parameter.data = parameter.data.to(self.device, dtype, copy=True)
+        if self.int8:
+            multiply_in_int8(model)
         return model.to(self.device)
 
 

@@ -1,26 +1,41 @@
 """An open_clip model as a backbone: a picture tower and a text tower, whose embeddings the head fuses."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import open_clip
-from timm.layers import Attention, AttentionPoolLatent
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from memeray.data.examples import in_batches
 from memeray.data.preprocessing import Example, read_config
-from memeray.models.attention import Packing, attend, attend_from_one
+from memeray.data.randomness import random_part
 from memeray.models.backbone import Backbone, stack, to_array
+from memeray.models.clip_layers import quicken
 from memeray.models.heads import side_by_side
 from memeray.models.hub import OPEN_CLIP
 from memeray.models.linear import pack_when_frozen
 from memeray.models.towers import image_tower, shorten_text, text_tower
 
+_PATCHES_IN_CACHE, _LEAST_ROWS = 1600, 4
+_RANDOM_FILLS = ("uniform_", "normal_", "kaiming_uniform_", "erfinv_")
+
+
+class _Unfilled(TorchFunctionMode):
+    """open_clip takes seconds to draw random weights, every one of which its strict load then replaces."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _RANDOM_FILLS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
 
 def _load_clip(folder: Path, side: int | None = None) -> Any:
     # The folder's own configuration names the activation: OpenAI's weights give wrong embeddings without QuickGELU.
-    return open_clip.create_model(f"local-dir:{folder}", require_pretrained=True, force_image_size=side).eval()
+    with _Unfilled():
+        return open_clip.create_model(f"local-dir:{folder}", require_pretrained=True, force_image_size=side).eval()
 
 
 class DualEncoder(Backbone):
@@ -32,7 +47,7 @@ class DualEncoder(Backbone):
         top_blocks: int | None,
         side: int | None = None,
         max_tokens: int | None = None,
-        packs_attention: bool = True,
+        is_quickened: bool = True,
     ) -> None:
         super().__init__(folder)
         self.clip = _load_clip(folder, side)
@@ -43,22 +58,24 @@ class DualEncoder(Backbone):
             shorten_text(self.clip, max_tokens)
             self.resized += ["positional_embedding", "text.positional_embedding"]
         self.width = 2 * read_config(folder, OPEN_CLIP.config)["model_cfg"]["embed_dim"]
+        self.rows_in_cache = max(_LEAST_ROWS, _PATCHES_IN_CACHE // _count_patches(self.clip.visual))
         pack_when_frozen(self.clip)
-        for module in self.clip.modules() if packs_attention else ():
-            if type(module) is Attention and type(module.q_norm) is nn.Identity and module.gate is None:
-                module.forward = partial(_forward_attention, module)  # type: ignore[method-assign]
-            elif type(module) is AttentionPoolLatent and _is_plain(module):
-                module.forward = partial(_forward_pooling, module)  # type: ignore[method-assign]
+        if is_quickened:
+            quicken(self.clip)
 
     def precompute(self, examples: list[Example]) -> list[Example]:
         if self.top_blocks is None:
             return examples
+        parts = in_batches(examples, self.rows_at_once(len(examples)))
+        return [row for part in parts for row in self._below(part, self.top_blocks)]
+
+    def _below(self, examples: list[Example], top_blocks: int) -> list[Example]:
         pixels, tokens = self._pixels(examples), self._tokens(examples)
-        if self.top_blocks == 0:
+        if top_blocks == 0:
             image, text = self.clip.encode_image(pixels).float(), self.clip.encode_text(tokens).float()
         else:
-            image = image_tower(self.clip).below(pixels, self.top_blocks).to(self.stored_dtype)
-            text = text_tower(self.clip).below(tokens, self.top_blocks).to(self.stored_dtype)
+            image = image_tower(self.clip).below(pixels, top_blocks).to(self.stored_dtype)
+            text = text_tower(self.clip).below(tokens, top_blocks).to(self.stored_dtype)
         return _rows(examples, image, text)
 
     def embeddings(self, examples: list[Example]) -> list[Example]:
@@ -66,6 +83,11 @@ class DualEncoder(Backbone):
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         return side_by_side(*self._embed(examples))
+
+    def _with_fewer_patches(self, example: Example, seed: np.ndarray, dropped: float) -> Example:
+        first = image_tower(self.clip).first_patch
+        kept = first + random_part(seed, len(example["image"]) - first, 1 - dropped)
+        return example | {"image": example["image"][np.r_[:first, kept]]}
 
     def _embed(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         tokens = self._tokens(examples)
@@ -99,31 +121,16 @@ class DualEncoder(Backbone):
 
     def normalised(self, pixels: Tensor) -> Tensor:
         """From [batch, side, side, 3] in 8 bits."""
-        pixels = pixels.float() / 255
-        mean, deviation = (pixels.new_tensor(self.clip.visual.preprocess_cfg[name]) for name in ("mean", "std"))
-        return ((pixels - mean) / deviation).permute(0, 3, 1, 2)
+        pixels, config = pixels.permute(0, 3, 1, 2).contiguous().float() / 255, self.clip.visual.preprocess_cfg
+        mean, deviation = (pixels.new_tensor(config[name])[:, None, None] for name in ("mean", "std"))
+        return (pixels - mean) / deviation
+
+
+def _count_patches(visual: Any) -> int:
+    first = next(layer for layer in visual.modules() if isinstance(layer, nn.Conv2d))
+    return max(1, int(np.prod(np.floor_divide(visual.image_size, first.stride))))
 
 
 def _rows(examples: list[Example], image: Tensor, text: Tensor) -> list[Example]:
     rows = zip(examples, to_array(image), to_array(text), strict=True)
     return [{"tokens": example["tokens"], "image": image, "text": text} for example, image, text in rows]
-
-
-def _forward_attention(layer: Attention, states: Tensor, attn_mask: None = None, is_causal: bool = False) -> Tensor:
-    """timm's attention over a picture's patches, which no mask hides."""
-    pictures, patches, _ = states.shape
-    qkv = layer.qkv(states).view(pictures * patches, 3, layer.num_heads, layer.head_dim)
-    context = attend(qkv, Packing([patches] * pictures, states.device))
-    return layer.proj(layer.norm(context.view(pictures, patches, -1)))
-
-
-def _is_plain(pooling: AttentionPoolLatent) -> bool:
-    has_extras = pooling.pos_embed is not None or type(pooling.q_norm) is not nn.Identity
-    return pooling.latent_len == 1 and pooling.mlp is not None and pooling.kv.bias is not None and not has_extras
-
-
-def _forward_pooling(layer: Any, states: Tensor, attn_mask: None = None) -> Tensor:
-    """SigLIP's pooling, in which one learnt query reads the patches."""
-    query = layer.q(layer.latent[0]).unflatten(1, (layer.num_heads, -1)).expand(len(states), -1, -1)
-    pooled = layer.proj(attend_from_one(query, states, layer.kv.weight, layer.kv.bias))
-    return pooled + layer.mlp(layer.norm(pooled))

@@ -71,7 +71,7 @@ class DualGraph(Graph):
         from memeray.models.dual_encoder import DualEncoder
 
         super().__init__()
-        self.backbone: Any = DualEncoder(folder, None, side, max_tokens, packs_attention=False)
+        self.backbone: Any = DualEncoder(folder, None, side, max_tokens, is_quickened=False)
         self.width = self.backbone.width
         self.free_sizes = {"tokens": {1: "length"}, "pixels": {1: "height", 2: "width"}}
         self.sizes = ClipPreprocessor(folder, side, max_tokens)

@@ -1,51 +1,55 @@
-"""Linear layers that make use of their weights being frozen.
+"""Linear layers, with a quicker product where their weights are frozen on a CPU."""
 
-On a CPU, oneDNN rearranges a weight matrix at every product. A frozen one is rearranged once, here, which takes the
-bf16 rate from about 720 to about 900 GFLOP/s on two cores.
-"""
-
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_ONEDNN = torch.ops.mkldnn
-# oneDNN picks a layout for an expected number of rows. The one for large batches serves small ones too.
-_EXPECTED_ROWS = 2048
+from memeray.models.int8 import ROTATED_TOGETHER, Int8Matrix
+from memeray.models.packed import PackedMatrix, can_pack
 
 
 class _Packed:
-    def __init__(self, weights: list[Tensor]) -> None:
+    def __init__(self, weights: list[Tensor], in_int8: bool) -> None:
         self.weights = weights
+        fits = all(size % ROTATED_TOGETHER == 0 for size in weights[0].shape)
+        self.kind = Int8Matrix if in_int8 and fits else PackedMatrix
 
     @cached_property
-    def forward(self) -> Tensor:
-        return _ONEDNN._reorder_linear_weight(torch.cat(self.weights), _EXPECTED_ROWS)
+    def forward(self) -> Callable[..., Tensor]:
+        return self.kind(_joined(self.weights))
 
     @cached_property
-    def backward(self) -> Tensor:
-        return _ONEDNN._reorder_linear_weight(torch.cat(self.weights).T.contiguous(), _EXPECTED_ROWS)
+    def backward(self) -> Callable[..., Tensor]:
+        return self.kind(_joined(self.weights).T.contiguous())
 
 
-_packed: WeakKeyDictionary[nn.Linear, _Packed] = WeakKeyDictionary()
+_packed: WeakKeyDictionary[nn.Module, _Packed] = WeakKeyDictionary()
+_in_int8: WeakSet[nn.Module] = WeakSet()
 
 
-def linear(inputs: Tensor, *layers: nn.Linear, gelu: bool = False) -> Tensor:
+def linear(inputs: Tensor, *layers: nn.Module, gelu: bool = False) -> Tensor:
     """The outputs of `layers` side by side, from one product, then GELU if asked."""
-    weight = layers[0].weight
-    bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers])
-    if weight.requires_grad or not weight.is_cpu or not _can_pack(weight.dtype):
-        outputs = F.linear(inputs, _joined([layer.weight for layer in layers]), bias)
+    weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
+    bias = None if biases[0] is None else _joined(biases)
+    if (packed := _packing_of(layers)) is None:
+        outputs = F.linear(inputs, _joined(weights), bias)
     else:
-        packed = _packed.setdefault(layers[0], _Packed([layer.weight for layer in layers]))
-        inputs, bias = inputs.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
-        if gelu and not torch.is_grad_enabled():
-            return _ONEDNN._linear_pointwise(inputs, packed.forward, bias, "gelu", [], "none")
+        inputs, bias = inputs.to(weights[0].dtype), None if bias is None else bias.to(weights[0].dtype)
+        if not torch.is_grad_enabled():
+            return packed.forward(inputs, bias, gelu)
         outputs = _FrozenProduct.apply(inputs, bias, packed)
     return F.gelu(outputs) if gelu else outputs
+
+
+def pack_for_training(*layers: nn.Module) -> None:
+    """Made among a step's activations, the copies would leave holes between them that cost 0.4 GB."""
+    if torch.is_grad_enabled() and (packed := _packing_of(layers)):
+        _ = packed.forward, packed.backward
 
 
 def pack_when_frozen(model: nn.Module) -> None:
@@ -55,32 +59,46 @@ def pack_when_frozen(model: nn.Module) -> None:
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
 
 
+def multiply_in_int8(model: nn.Module) -> None:
+    """Wherever its frozen layers go through `linear`."""
+    for module in model.modules():
+        _in_int8.add(module)
+        _packed.pop(module, None)
+
+
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return linear(inputs, layer)
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """Of open_clip's attention, those of its queries, keys and values."""
+    return (layer.weight, layer.bias) if isinstance(layer, nn.Linear) else (layer.in_proj_weight, layer.in_proj_bias)
 
 
-@cache
-def _can_pack(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and _ONEDNN._is_mkldnn_bf16_supported())
+def _packing_of(layers: Sequence[nn.Module]) -> _Packed | None:
+    weights = [_weight_and_bias(layer)[0] for layer in layers]
+    if weights[0].requires_grad or not weights[0].is_cpu or not can_pack(weights[0].dtype):
+        return None
+    if layers[0] not in _packed:
+        _packed[layers[0]] = _Packed(weights, layers[0] in _in_int8)
+    return _packed[layers[0]]
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, packed: _Packed) -> Tensor:
         ctx.packed = packed
-        return _ONEDNN._linear_pointwise(inputs, packed.forward, bias, "none", [], "")
+        return packed.forward(inputs, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         inputs_need_grad, bias_needs_grad, _ = ctx.needs_input_grad
         return (
-            _ONEDNN._linear_pointwise(grad, ctx.packed.backward, None, "none", [], "") if inputs_need_grad else None,
+            ctx.packed.backward(grad) if inputs_need_grad else None,
             grad.reshape(-1, grad.shape[-1]).sum(0) if bias_needs_grad else None,
             None,
         )

@@ -13,8 +13,11 @@ from memeray.models.heads import Head, HeadShape
 
 
 class Student(nn.Module):
-    def __init__(self, backbone: Backbone, head: HeadShape, tuning: Literal["bitfit", "full", "none"]) -> None:
+    def __init__(
+        self, backbone: Backbone, head: HeadShape, tuning: Literal["bitfit", "full", "none"], patch_drop: float = 0.0
+    ) -> None:
         super().__init__()
+        self.patch_drop = patch_drop
         self.backbone = backbone.requires_grad_(tuning == "full")
         if tuning == "bitfit":
             unfreeze_bitfit(backbone)
@@ -23,6 +26,11 @@ class Student(nn.Module):
                 parameter.requires_grad_(False)
         self.head = Head(backbone.width, head)
 
+    def rows_at_once(self, most: int) -> int:
+        """In training. A matrix's gradient is added up once a pass, and a head alone is too small to matter."""
+        tuned = [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]
+        return self.backbone.rows_at_once(most) if {parameter.ndim for parameter in tuned} == {1} else most
+
     def forward(self, examples: Sequence[Example], seeds: np.ndarray | None = None) -> Tensor:
         """Logits [batch, classes], from examples that have been through the backbone's `precompute`."""
-        return self.head(self.backbone(examples), seeds)
+        return self.head(self.backbone(self.backbone.thinned(examples, seeds, self.patch_drop)), seeds)

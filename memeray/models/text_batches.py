@@ -46,8 +46,7 @@ class Group:
 
 def _attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, packing: Packing, **rest: Any) -> Any:
     qkv = torch.stack([own[0].transpose(0, 1) for own in (query, key, value)], dim=1)
-    with torch.autocast(qkv.device.type, enabled=False):
-        return attend(qkv, packing)[None], None
+    return attend(qkv, packing)[None], None
 
 
 AttentionInterface.register(_END_TO_END, _attention)

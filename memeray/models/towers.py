@@ -24,6 +24,8 @@ class Tower:
     """From the states that enter the last block, and the text's tokens."""
     pooling_parts: list[nn.Module | Tensor | None]
     block_options: dict[str, Any] = field(default_factory=dict)
+    first_patch: int = 0
+    """How many class tokens come before a picture's patches."""
 
     def below(self, inputs: Tensor, top_blocks: int) -> Tensor:
         return self._run(self.embed(inputs), self.blocks[:-top_blocks])
@@ -49,6 +51,7 @@ def image_tower(clip: Any) -> Tower:
             blocks=list(visual.transformer.resblocks),
             pool=lambda states, _: _project(visual._pool(visual.transformer.resblocks[-1](states))[0], visual.proj),
             pooling_parts=[visual.attn_pool, visual.ln_post, visual.proj],
+            first_patch=1,
         )
     trunk: Any = getattr(visual, "trunk", None)
     if type(trunk) is not timm.VisionTransformer:
@@ -58,6 +61,7 @@ def image_tower(clip: Any) -> Tower:
         blocks=list(trunk.blocks),
         pool=lambda states, _: visual.head(trunk.forward_head(trunk.norm(trunk.blocks[-1](states)))),
         pooling_parts=[trunk.norm, trunk.attn_pool, trunk.fc_norm, trunk.head, visual.head],
+        first_patch=trunk.num_prefix_tokens,
     )
 
 

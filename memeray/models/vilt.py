@@ -1,25 +1,30 @@
 """ViLT's forward pass without padding, on Transformers' own modules and weight names."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.vilt.modeling_vilt import ViltMLMHead, ViltModel
 
 from memeray.data.preprocessing import Example
+from memeray.data.randomness import random_part
 from memeray.models.attention import Packing, attend
 from memeray.models.backbone import Backbone
 from memeray.models.hub import TRANSFORMERS
-from memeray.models.linear import linear
+from memeray.models.linear import linear, pack_for_training
 from memeray.models.vilt_weights import DECODER, WORD_EMBEDDINGS, assign, read_vilt_config, read_vilt_weights
 
 
 class Vilt(Backbone):
     """Its features are the pooler's output."""
+
+    rows_in_cache = 16
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -39,10 +44,11 @@ class Vilt(Backbone):
 
     def encode(self, examples: Sequence[Example], wanted: Sequence[np.ndarray]) -> Tensor:
         """Final states [all wanted positions, width] at each example's `wanted` text positions, in the given order."""
-        patch = self.patch
-        grids = [(example["pixels"].shape[0] // patch, example["pixels"].shape[1] // patch) for example in examples]
+        for layers in itertools.chain.from_iterable(map(_products, self.vilt.encoder.layer)):
+            pack_for_training(*layers)
+        cut = list(map(self._cut, examples))
         words = np.array([len(example["tokens"]) for example in examples])
-        patches = np.array([rows * columns for rows, columns in grids])
+        patches = np.array([len(own) for own in cut])
         lengths = words + 1 + patches
         order = np.argsort(lengths, kind="stable")
         starts = np.empty_like(lengths)
@@ -50,7 +56,7 @@ class Vilt(Backbone):
 
         # Each sequence is its words, the picture's own class token, then its patches.
         places = np.concatenate([_ranges(starts, words), starts + words, _ranges(starts + words + 1, patches)])
-        tokens = torch.cat([self._embed_captions(examples, words), *self._embed_pictures(examples, grids, patch)])
+        tokens = torch.cat([self._embed_captions(examples, words), *self._embed_pictures(examples, cut)])
         hidden = tokens.index_select(0, self._tensor(np.argsort(places)))
 
         packing = Packing(lengths[order].tolist(), self.device)
@@ -61,6 +67,9 @@ class Vilt(Backbone):
         # Nothing reads the other tokens after the last attention, which saves three quarters of a block.
         context = _attention(last, hidden, packing)
         return self.vilt.layernorm(feed_forward(last, hidden[kept], context[kept]))
+
+    def _with_fewer_patches(self, example: Example, seed: np.ndarray, dropped: float) -> Example:
+        return example | {"patches": random_part(seed, math.prod(self._grid(example)), 1 - dropped)}
 
     def save(self, folder: Path, tuned: Mapping[str, Tensor]) -> None:
         original = read_vilt_weights(self.folder)
@@ -90,20 +99,23 @@ class Vilt(Backbone):
         tokens = np.concatenate([example["tokens"] for example in examples])
         return self.embed_words(self._tensor(tokens), self._tensor(_ranges(np.zeros_like(lengths), lengths)))
 
-    def _embed_pictures(
-        self, examples: Sequence[Example], grids: list[tuple[int, int]], patch: int
-    ) -> tuple[Tensor, Tensor]:
+    def _grid(self, example: Example) -> tuple[int, int]:
+        return example["pixels"].shape[0] // self.patch, example["pixels"].shape[1] // self.patch
+
+    def _cut(self, example: Example) -> np.ndarray:
+        """[patches, 3 × patch × patch] in 8 bits."""
+        (rows, columns), patch = self._grid(example), self.patch
+        cut = example["pixels"].reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
+        return cut.reshape(rows * columns, -1)[_kept(example)]
+
+    def _embed_pictures(self, examples: Sequence[Example], cut: list[np.ndarray]) -> tuple[Tensor, Tensor]:
         """Class tokens [batch, width] and patches [all patches, width]."""
-        embeddings = self.vilt.embeddings
-        cut = [
-            example["pixels"].reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3).reshape(-1, 3 * patch**2)
-            for example, (rows, columns) in zip(examples, grids, strict=True)
-        ]
         pixels = self._tensor(np.concatenate(cut)).float().div_(127.5).sub_(1)
-        projection = embeddings.patch_embeddings.projection
+        projection = self.vilt.embeddings.patch_embeddings.projection
         patches = F.linear(pixels, projection.weight.flatten(1), projection.bias)
-        resized = {grid: self.patch_places(grid) for grid in dict.fromkeys(grids)}
-        return self.class_token().expand(len(examples), -1), patches + torch.cat([resized[grid] for grid in grids])
+        resized = {grid: self.patch_places(grid) for grid in dict.fromkeys(map(self._grid, examples))}
+        places = torch.cat([resized[self._grid(example)][_kept(example)] for example in examples])
+        return self.class_token().expand(len(examples), -1), patches + places
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
@@ -129,9 +141,19 @@ class MaskedVilt(Vilt):
         return self.mlm_score(self.encode(examples, masked))
 
 
+def _kept(example: Example) -> Any:
+    return example.get("patches", slice(None))
+
+
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` for each pair, joined."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def _products(block: Any) -> list[list[nn.Module]]:
+    """The layers of each of its products."""
+    attention, others = block.attention.attention, (block.attention.output, block.intermediate, block.output)
+    return [[attention.query, attention.key, attention.value], *([own.dense] for own in others)]
 
 
 def attention_inputs(block: Any, hidden: Tensor) -> Tensor:
@@ -142,9 +164,7 @@ def attention_inputs(block: Any, hidden: Tensor) -> Tensor:
 
 
 def _attention(block: Any, hidden: Tensor, packing: Packing) -> Tensor:
-    qkv = attention_inputs(block, hidden)
-    with torch.autocast(hidden.device.type, enabled=False):
-        return attend(qkv, packing).flatten(1)
+    return attend(attention_inputs(block, hidden), packing).flatten(1)
 
 
 def feed_forward(block: Any, hidden: Tensor, context: Tensor) -> Tensor:

@@ -4,22 +4,27 @@ The callable reads its own shard. A separate read stage would need a CPU that a 
 """
 
 import json
+import os
 import pickle
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from memeray.config.settings import Cluster
 from memeray.errors import Failure, UserError
-from memeray.runtime.cluster import connect, live_nodes
+from memeray.runtime.cluster import connect, is_embedded, live_nodes
 from memeray.runtime.planning import Resources, plan_decoding
 from memeray.runtime.process import peak_memory, start_torch
 from memeray.runtime.room import await_room, with_recovery
 
 Take = Callable[[str, Any, dict[str, float]], None]
 """Given a shard's name, its result and its process's peak memory."""
+
+# More would only wait for the interpreter's lock.
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Work:
     """It runs on a pool of actors, which may use torch, and not as one-CPU tasks."""
     make_decoder: Callable[[], Callable[[str], Any]] | None = None
     """The part that needs only a CPU. What it gives for a shard is the work's second argument."""
+    suits_threads: bool = False
+    """It is light, and mostly outside the interpreter's lock, so that one machine need not start Ray for it."""
 
 
 def _explained(error: UserError | Failure) -> str:
@@ -80,6 +87,22 @@ class _Caller:
 
 def map_shards(work: Work, shards: Sequence[str], settings: Cluster, take: Take) -> None:
     """Each shard is taken once, as it finishes."""
+    if work.suits_threads and is_embedded():
+        _on_threads(work.make(), shards, take)
+    else:
+        _on_ray(work, shards, settings, take)
+
+
+def _on_threads(call: Callable[[str], Any], shards: Sequence[str], take: Take) -> None:
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        try:
+            for shard, result in zip(shards, threads.map(call, shards), strict=True):
+                take(shard, result, peak_memory())
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def _on_ray(work: Work, shards: Sequence[str], settings: Cluster, take: Take) -> None:
     connect()
     import ray.data
     from ray.data.exceptions import ExecutionTimeoutError

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from memeray.errors import Divergence
-from memeray.runtime.cluster import configure_ray_data
 from memeray.runtime.planning import Resources
 from memeray.runtime.process import in_background, start_torch
 
@@ -18,7 +17,6 @@ Work = Callable[..., dict[str, Any]]
 class _Worker:
     def __init__(self, work: Work, resources: Resources) -> None:
         start_torch(resources)
-        configure_ray_data()
         self.work, self.resources = work, resources
 
     def join(self, rank: int, host: str, port: int, listener: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Ray Data reading a worker's batches ahead of it.
+"""Reading a worker's batches ahead of it: from object storage with Ray Data, and from a disk on one thread.
 
 The loop decides which rows make each batch. Ray's own split and shuffle would drop the remainder, and give an order
 that depends on the number of workers and on where a run resumed.
@@ -6,7 +6,7 @@ that depends on the number of workers and on where a run resumed.
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from operator import itemgetter
@@ -17,7 +17,8 @@ import pyarrow as pa
 
 from memeray.data.examples import Examples, parse_documents, read_documents
 from memeray.data.preprocessing import Example
-from memeray.runtime.cluster import on_node
+from memeray.runtime.cluster import configure_ray_data, on_node
+from memeray.store.location import Location
 
 _TASKS_PER_WINDOW = 8
 _READERS = 2
@@ -50,16 +51,17 @@ class RayFeed:
         with ThreadPoolExecutor(1) as reader:
             ahead = reader.submit(self._read, windows[0])
             for following in [*windows[1:], None]:
-                blocks = ahead.result()
+                window = ahead.result()
                 if following:
                     ahead = reader.submit(self._read, following)
-                for block in blocks:
-                    for documents in block["documents"]:
-                        yield parse_documents(documents.as_py())
+                yield from map(parse_documents, window)
 
-    def _read(self, batches: list[np.ndarray]) -> list[pa.Table]:
+    def _read(self, batches: list[np.ndarray]) -> Iterable[list[bytes]]:
+        if not Location(self.examples.index["file"].iloc[0]).is_remote:
+            return [read_documents(self.examples.ranges(batch)) for batch in batches]
         import ray.data
 
+        configure_ray_data()
         plan = [{"ranges": json.dumps(self.examples.ranges(batch))} for batch in batches]
         dataset: Any = ray.data.from_items(plan, override_num_blocks=min(len(plan), _TASKS_PER_WINDOW))
         dataset.context.execution_options.preserve_order = True
@@ -73,7 +75,8 @@ class RayFeed:
             compute=ray.data.TaskPoolStrategy(size=_READERS),
         )
         try:
-            return ray.get(dataset.to_arrow_refs())
+            blocks = ray.get(dataset.to_arrow_refs())
         except ray.exceptions.RayTaskError:
             # Read here, a damaged file or a refusal raises its own clear error, and a passing fault none.
-            return [_read_batches(pa.Table.from_pylist(plan))]
+            blocks = [_read_batches(pa.Table.from_pylist(plan))]
+        return (documents.as_py() for block in blocks for documents in block["documents"])

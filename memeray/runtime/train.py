@@ -75,48 +75,58 @@ def _attempt(training: Training, resources: Resources, post: Post, is_first: boo
         raise
 
 
-def train_in_one_process(training: Training, settings: Cluster, report: Report) -> dict[str, Any]:
-    """For models so small that starting Ray Train would take longer than fitting them."""
+class _Alone:
+    def attempt(self, training: Training, resources: Resources, post: Post) -> dict[str, Any]:
+        return _attempt(training, resources, post)
+
+
+class TrainingFailed(Exception):
+    """Ray Train's own error, without the seconds that it takes to import."""
+
+
+def train(training: Training, settings: Cluster, report: Report, most_workers: int | None = None) -> dict[str, Any]:
+    """After a failure the workers start again, and `training` finds its own checkpoint."""
     connect()
-    import ray
-    from ray.exceptions import NodeDiedError, WorkerCrashedError
+    from ray.exceptions import OutOfMemoryError, RayActorError
 
     def run(resources: Resources) -> dict[str, Any]:
-        task = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1, max_retries=0)(_attempt)
         with _relay(report) as post:
-            return ray.get(task.remote(training, resources, post))
+            return (_with_ddp if resources.workers > 1 else _alone)(training, resources, post)
 
-    return with_recovery(run, settings, (WorkerCrashedError, NodeDiedError), most_workers=1)
+    return with_recovery(run, settings, (TrainingFailed, RayActorError, OutOfMemoryError), most_workers)
 
 
-def train_on_workers(training: Training, settings: Cluster, report: Report) -> dict[str, Any]:
-    """With DDP. After a failure the workers start again, and `training` finds its own checkpoint."""
-    connect()
-    from ray import train
+def _alone(training: Training, resources: Resources, post: Post) -> dict[str, Any]:
+    """One worker exchanges no gradients, and is spared the quarter of a minute in which Ray Train starts."""
+    import ray
+
+    worker: Any = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(_Alone).remote()
+    try:
+        return ray.get(worker.attempt.remote(training, resources, post))
+    finally:
+        ray.kill(worker)
+
+
+def _with_ddp(training: Training, resources: Resources, post: Post) -> dict[str, Any]:
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, get_context
     from ray.train.torch import TorchConfig, TorchTrainer
 
     configure_ray_data()
     no_restarts: dict[str, Any] = {"controller_failure_limit": 0, "max_preemption_failures": 0}
-
-    def run(resources: Resources) -> dict[str, Any]:
-        # Ray's own run state stays out of the store, where a short outage would end the run.
-        with _relay(report) as post, tempfile.TemporaryDirectory() as scratch, _interruptible():
-
-            def on_worker() -> dict[str, Any]:
-                configure_ray_data()
-                return _attempt(training, resources, post, train.get_context().get_world_rank() == 0)
-
-            trainer: Any = TorchTrainer(
-                on_worker,  # type: ignore[arg-type]
-                torch_config=TorchConfig(backend=resources.backend),
-                scaling_config=train.ScalingConfig(
-                    num_workers=resources.workers, use_gpu=resources.gpus > 0, resources_per_worker=resources.bundles[0]
-                ),
-                run_config=train.RunConfig(storage_path=scratch, failure_config=train.FailureConfig(**no_restarts)),
-            )
+    # Ray's own run state stays out of the store, where a short outage would end the run.
+    with tempfile.TemporaryDirectory() as scratch, _interruptible():
+        trainer: Any = TorchTrainer(
+            lambda: _attempt(training, resources, post, get_context().get_world_rank() == 0),  # type: ignore[arg-type]
+            torch_config=TorchConfig(backend=resources.backend),
+            scaling_config=ScalingConfig(
+                num_workers=resources.workers, use_gpu=resources.gpus > 0, resources_per_worker=resources.bundles[0]
+            ),
+            run_config=RunConfig(storage_path=scratch, failure_config=FailureConfig(**no_restarts)),
+        )
+        try:
             return trainer.fit().return_value
-
-    return with_recovery(run, settings, (train.TrainingFailedError,))
+        except TrainingFailedError as error:
+            raise TrainingFailed(str(error)) from error
 
 
 @contextmanager

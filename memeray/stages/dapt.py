@@ -14,7 +14,7 @@ from memeray.errors import UserError
 from memeray.models.hub import TRANSFORMERS, Pretrained
 from memeray.progress import Report
 from memeray.runtime.feed import RayFeed
-from memeray.runtime.train import train_on_workers
+from memeray.runtime.train import train
 from memeray.stages.backbones import Reader, student_reader
 from memeray.stages.inputs import prepare_inputs
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
@@ -64,7 +64,7 @@ def dapt(pipeline: Pipeline) -> Artifact:
         if not examples.index["maskable"].any():
             raise UserError(f"No training row of {uri} has a word for DAPT to mask. Skip it with dapt.epochs=0.")
         training = partial(_train, settings, reader, examples, job.folder, job.checkpoint)
-        return train_on_workers(training, job.cluster, job.report)
+        return train(training, job.cluster, job.report)
 
     return pipeline.make(spec, build, [inputs])
 
@@ -80,7 +80,7 @@ def _train(
     site, folder = worksite(settings.precision, settings.cluster, checkpoint, report), reader.pretrained.folder()
     model = site.compute.place(reader.encoder.load_for_dapt(folder))
     rows = Rows(np.flatnonzero(examples.index["maskable"]), row_hashes(examples.index), RayFeed(examples))
-    objective = MaskedWords(model, settings.dapt.mask_probability, mask_id(folder))
+    objective = MaskedWords(model, settings.dapt.mask_probability, mask_id(folder), settings.dapt.patch_drop)
     position = Loop(objective, rows, settings.dapt, settings.seed, site).run()
     if workers.rank() == 0:
         with (out / BACKBONE).staged_folder() as path:

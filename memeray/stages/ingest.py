@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from memeray.data.files import Files
+from memeray.data.files import Files, Folder
 from memeray.data.roles import leaks
 from memeray.data.rows import SCHEMA
 from memeray.data.shards import INDEX_COLUMNS, Shards, read_rows
@@ -59,8 +59,10 @@ def ingest(pipeline: Pipeline, uri: str | None) -> Dataset:
 
 def _build(source: Source, job: Job) -> dict[str, Any]:
     work = partial(_write_shard, source.files, job.folder)
+    # S3's client is mostly Python, and a zip has one handle.
+    is_on_disk = isinstance(source.files, Folder) and not (source.files.location.is_remote or job.folder.is_remote)
     with records_in_shards(source, job.folder) as rows_by_shard:
-        parts = job.map(Work(lambda: work), rows_by_shard, _shard_file)
+        parts = job.map(Work(lambda: work, suits_threads=is_on_disk), rows_by_shard, _shard_file)
     rejects = [reject for part in parts.values() for reject in part["rejects"]]
     (job.folder / _REJECTS).write_bytes(b"".join(json.dumps(reject).encode() + b"\n" for reject in rejects))
     _check_rejects(rejects, sum(rows_by_shard.values()), job.folder)

@@ -11,7 +11,7 @@ from memeray.data.roles import TRAIN, VAL
 from memeray.inference import saved
 from memeray.progress import Report, say
 from memeray.reports.model_card import write_card
-from memeray.runtime.train import train_on_workers
+from memeray.runtime.train import train
 from memeray.stages.backbones import student_reader
 from memeray.stages.ingest import ingest
 from memeray.stages.pipeline import Job, Pipeline, once, worksite
@@ -32,7 +32,7 @@ def student(pipeline: Pipeline) -> Artifact:
         out, own = job.folder / saved.IN_ARTIFACT, plan.settings.student
         if plan.epochs < own.epochs:
             say(f"student: student.max_steps={own.max_steps} allows {plan.epochs} of the {own.epochs} epochs")
-        result = train_on_workers(partial(_train, plan, out, job.checkpoint), job.cluster, job.report)
+        result = train(partial(_train, plan, out, job.checkpoint), job.cluster, job.report)
         _write_provenance(pipeline, out, result)
         return result
 

@@ -111,7 +111,8 @@ class StudentPlan:
 
         own = self.settings.student
         torch.manual_seed(self.settings.student_seed)
-        return Student(backbone, HeadShape(own.head, len(self.classes), own.head_width, own.dropout), own.tuning)
+        head = HeadShape(own.head, len(self.classes), own.head_width, own.dropout)
+        return Student(backbone, head, own.tuning, own.patch_drop)
 
     def fit(self, model: "Student", site: "Worksite", pause_after: int | None = None) -> "Position":
         from memeray.training.classifier import fit_classifier
@@ -122,7 +123,7 @@ class StudentPlan:
             self.task,
             settings.student.model_copy(update={"epochs": self.epochs}),
             settings.student_seed,
-            site,
+            replace(site, micro_batch=model.rows_at_once(site.micro_batch)),
             training_rows=self.training_rows,
             teacher_logits=self.teacher_logits,
             distill=settings.distill,

@@ -14,7 +14,7 @@ from memeray.data.preprocessing import Example
 from memeray.data.roles import TRAIN
 from memeray.errors import UserError
 from memeray.progress import Report
-from memeray.runtime.train import train_in_one_process
+from memeray.runtime.train import train
 from memeray.stages.backbones import teacher_readers
 from memeray.stages.inputs import inputs_for
 from memeray.stages.pipeline import Job, Pipeline, once
@@ -63,7 +63,7 @@ def teacher(pipeline: Pipeline) -> Artifact:
 
     def build(job: Job) -> dict[str, Any]:
         training = partial(_train, settings, embeddings, len(classes_of(pipeline)), job.folder)
-        return train_in_one_process(training, job.cluster, job.report)
+        return train(training, job.cluster, job.report, most_workers=1)
 
     return pipeline.make(spec, build, upstream)
 

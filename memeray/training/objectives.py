@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,14 +70,17 @@ class Classification(Objective):
 class MaskedWords(Objective):
     """Eq. 7, for a model with `word_logits`."""
 
-    def __init__(self, model: nn.Module, probability: float, mask_id: int) -> None:
+    model: Any
+
+    def __init__(self, model: nn.Module, probability: float, mask_id: int, patch_drop: float = 0.0) -> None:
         super().__init__(model)
-        self.probability, self.mask_id = probability, mask_id
+        self.probability, self.mask_id, self.patch_drop = probability, mask_id, patch_drop
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         corrupted, places = mask_words(batch.examples, batch.seeds, self.probability, self.mask_id)
         words = [example["tokens"][own] for example, own in zip(batch.examples, places, strict=True)]
-        return {"loss": masked_word_loss(self.model.word_logits(corrupted, places), words)}  # type: ignore[operator]
+        logits = self.model.word_logits(self.model.thinned(corrupted, batch.seeds, self.patch_drop), places)
+        return {"loss": masked_word_loss(logits, words)}
 
 
 def mask_words(

@@ -50,11 +50,13 @@ def test_a_file_extends_a_recipe_and_overrides_win(tmp_path):
         ("student.head=wide", "'linear' or 'mlp'"),
         ("seed", "key=value"),
         ("dapt.data=tweets", "dual encoder has no DAPT"),
+        ("dapt.patch_drop=0.5", "is for ViLT"),
+        ("student.patch_drop=0.5 student.top_blocks=0", "top_blocks above 0"),
     ],
 )
 def test_a_mistake_is_named(override, message):
     with pytest.raises(UserError, match=message):
-        load_settings("siglip", overrides=[override])
+        load_settings("siglip", overrides=override.split())
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from memeray.data.pictures import decode_picture
+from memeray.data.pictures import check_picture, decode_picture
 from memeray.errors import RowError
 from tests.helpers import encoded, noise
 
@@ -53,3 +53,21 @@ def test_a_corrupted_file_decodes_or_is_a_row_error(format):
         except RowError:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_the_quick_check_refuses_exactly_the_jpegs_that_cannot_be_decoded(progressive):
+    def passes(read, content):
+        try:
+            read(bytes(content))
+        except RowError:
+            return False
+        return True
+
+    whole, generator = encoded(noise(90, 70), "JPEG", progressive=progressive), np.random.default_rng(0)
+    outcomes = set()
+    for _ in range(200):
+        content = bytearray(whole[: generator.integers(1, 3 * len(whole))])
+        content[generator.integers(len(content))] = generator.choice([255, generator.integers(256)])
+        outcomes.add((passes(check_picture, content), passes(decode_picture, content)))
+    assert outcomes == {(True, True), (False, False)}

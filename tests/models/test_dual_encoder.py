@@ -11,6 +11,8 @@ from memeray.data.pictures import decode_picture
 from memeray.data.preprocessing import ClipPreprocessor
 from memeray.data.rows import Meme
 from memeray.errors import UserError
+from memeray.models import clip_layers
+from memeray.models.attention import attend_padded
 from memeray.models.bitfit import trainable
 from memeray.models.compute import Compute
 from memeray.models.dual_encoder import DualEncoder
@@ -62,11 +64,15 @@ def test_preprocessing_is_open_clips(folder):
         np.testing.assert_allclose(example["pixels"], stock * 255, atol=1e-3)
 
 
+@pytest.mark.parametrize("kernel", ["cpu", "gpu"])
 @pytest.mark.parametrize(("top_blocks", "side"), [(0, None), (1, None), (1, 64), (99, None), (None, None)])
-def test_cached_activations_give_open_clips_outputs_and_gradients(folder, top_blocks, side):
+def test_cached_activations_give_open_clips_outputs_and_gradients(folder, top_blocks, side, kernel, monkeypatch):
+    if kernel == "gpu":
+        monkeypatch.setattr(clip_layers, "attend", attend_padded)
     examples = list(map(ClipPreprocessor(folder, side), MEMES))
     ours = Student(DualEncoder(folder, top_blocks, side), HeadShape("mlp", 2), "bitfit").backbone
     stock = open_clip.create_model(f"local-dir:{folder}", force_image_size=side).eval()
+    ours.rows_in_cache = 3
     with torch.no_grad():
         cached = ours.precompute(examples)
     features, expected = ours(cached), stock_features(stock, examples)
@@ -96,6 +102,18 @@ def test_fewer_tokens_change_nothing_for_a_text_that_fits_or_are_refused(folder,
     )
     assert len(memes) > 3
     torch.testing.assert_close(features, expected, atol=2e-5, rtol=1e-4)
+
+
+def test_dropping_patches_keeps_the_class_token_and_the_text(folder):
+    backbone = DualEncoder(folder, 1)
+    with torch.no_grad():
+        whole = backbone.precompute(list(map(ClipPreprocessor(folder), MEMES)))
+    thinned = backbone.thinned(whole, np.arange(len(whole), dtype=np.uint64), 0.75)
+    for before, after in zip(whole, thinned, strict=True):
+        places = (after["image"][:, None] == before["image"]).all(-1).argmax(1)
+        assert len(set(places)) == 1 + round((len(before["image"]) - 1) / 4) and places[0] == 0
+        assert after["text"] is before["text"]
+    assert not torch.allclose(backbone(thinned), backbone(whole))
 
 
 def test_only_biases_and_norms_of_the_top_blocks_train(clip_folder):

@@ -87,7 +87,7 @@ def test_dapt_loss_and_gradients_equal_eq_7_on_transformers(vilt_folder, example
     assert not trainable(ours.vilt.pooler)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bf16", 0.05)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bf16", 0.05), ("int8", 0.08)])
 def test_a_score_does_not_depend_on_its_batch(vilt_folder, examples, precision, tolerance):
     compute, exact = Compute.find(precision, CPU), Vilt(vilt_folder)(examples)
     model = compute.place(Vilt(vilt_folder).requires_grad_(False))
@@ -97,9 +97,10 @@ def test_a_score_does_not_depend_on_its_batch(vilt_folder, examples, precision, 
             torch.testing.assert_close(features.float(), exact, atol=tolerance, rtol=0)
 
 
-def test_bf16_gradients_follow_float32s(vilt_folder, examples):
+@pytest.mark.parametrize("rounded", ["bf16", "int8"])
+def test_rounded_gradients_follow_float32s(vilt_folder, examples, rounded):
     gradients = []
-    for precision in ("float32", "bf16"):
+    for precision in ("float32", rounded):
         compute = Compute.find(precision, CPU)
         torch.manual_seed(0)
         student = compute.place(Student(Vilt(vilt_folder), HeadShape("linear", 2), "bitfit"))
@@ -108,6 +109,31 @@ def test_bf16_gradients_follow_float32s(vilt_folder, examples):
         loss.backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in trainable(student).values()]))
     assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[0].norm()
+
+
+def test_dropping_patches_equals_hiding_them_from_transformers(vilt_folder, examples, stock_inputs):
+    ours, stock = Vilt(vilt_folder), ViltModel.from_pretrained(vilt_folder)
+    seeds = np.arange(len(examples), dtype=np.uint64)
+    thinned = ours.thinned(examples, seeds, 0.5)
+    for row, example in enumerate(thinned):
+        inputs = {name: tensor[row : row + 1] for name, tensor in stock_inputs.items()}
+        height, width, _ = example["pixels"].shape
+        pixels = inputs.pop("pixel_values")[..., :height, :width]
+        # Unpadded, Transformers gives every patch, but shuffled.
+        embedded, _, (places, _) = stock.embeddings.visual_embed(pixels, torch.ones(1, height, width), -1)
+        is_kept = np.r_[True, np.isin(places[0, :, 0] * (width // 16) + places[0, :, 1], example["patches"])]
+        assert len(example["patches"]) == round(height * width / 16**2 / 2)
+        inputs |= {"image_embeds": embedded, "pixel_mask": torch.from_numpy(is_kept)[None].long()}
+        torch.testing.assert_close(ours(thinned)[row], stock(**inputs).pooler_output[0])
+
+
+def test_each_rows_seed_decides_its_patches_and_scoring_drops_none(vilt_folder, examples):
+    student = Student(Vilt(vilt_folder), HeadShape("linear", 2), "bitfit", patch_drop=0.5)
+    seeds = np.arange(len(examples), dtype=np.uint64)
+    logits = student(examples, seeds)
+    torch.testing.assert_close(student(examples[3:5], seeds[3:5]), logits[3:5])
+    assert not torch.allclose(student(examples, seeds + 100), logits)
+    torch.testing.assert_close(student(examples), student.head(student.backbone(examples)))
 
 
 @pytest.mark.parametrize("tied", [False, True])

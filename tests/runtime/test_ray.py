@@ -85,13 +85,17 @@ def test_embedded_ray_listens_on_loopback_only(embedded_ray):
     assert addresses and addresses <= {"127.0.0.1", "::1"}
 
 
-def test_the_feed_runs_while_a_worker_holds_every_cpu_and_keeps_its_order(embedded_ray, tmp_path):
-    folder = Location.parse(str(tmp_path))
+@pytest.mark.parametrize("storage", ["disk", "s3"])
+def test_the_feed_runs_while_a_worker_holds_every_cpu_and_keeps_its_order(embedded_ray, tmp_path, storage, request):
+    folder = Location.parse(str(tmp_path) if storage == "disk" else f"{request.getfixturevalue('bucket')}/feed")
     stored = ({"number": np.array([number]), "bulk": np.zeros(2**16, np.uint8)} for number in range(101))
     feed = RayFeed(Examples(write_examples(folder, "part", stored).assign(file=f"{folder}/part")), window_bytes=2**21)
     batches = in_batches(np.random.default_rng(0).permutation(101), 8)
 
-    @embedded_ray.remote(num_cpus=embedded_ray.cluster_resources()["CPU"])
+    # Ray started before MinIO's keys were set.
+    keys = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+
+    @embedded_ray.remote(num_cpus=embedded_ray.cluster_resources()["CPU"], runtime_env={"env_vars": keys})
     class Worker:
         def read(self):
             return [[example["number"].item() for example in examples] for examples in feed(batches)]
@@ -114,9 +118,10 @@ def test_a_pool_as_large_as_the_cluster_survives_an_actors_death_with_each_shard
     assert sorted(results) == [(shard, embedded_ray.cluster_resources()["CPU"]) for shard in shards]
 
 
-def test_a_users_mistake_in_a_task_reaches_the_driver_as_it_is(embedded_ray):
+@pytest.mark.parametrize("suits_threads", [False, True])
+def test_a_users_mistake_in_a_task_reaches_the_driver_as_it_is(embedded_ray, suits_threads):
     def make_work():
         raise UserError("Name another folder.")
 
     with pytest.raises(UserError, match=r"^Name another folder\.$"):
-        map_shards(Work(make_work), ["only"], Cluster(), print)
+        map_shards(Work(make_work, suits_threads=suits_threads), ["only"], Cluster(), print)

@@ -118,7 +118,8 @@ def test_without_distillation_no_teacher_is_needed_and_a_shut_gate_trains_the_sa
     torch.testing.assert_close(*heads)
 
 
-def test_two_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_folder, tmp_path):
+@pytest.mark.parametrize(("workers", "title_part"), [(1, "_Alone"), (2, "RayTrainWorker")])
+def test_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_folder, tmp_path, workers, title_part):
     def pipeline(store, *resources):
         corpus = [f"dapt.data={tweets}", "dapt.epochs=5", "dapt.batch_size=7", "dapt.learning_rate=1e-3"]
         model = [f"student.backbone={vilt_folder}", "student.short_side=32", "precision=float32"]
@@ -129,7 +130,7 @@ def test_two_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_
         while not list(faulty.root.local().glob("dapt/*/checkpoint/state.safetensors")) and time.monotonic() < deadline:
             time.sleep(0.01)
         titles = ask_children(lambda process: " ".join(process.cmdline()))
-        killed.append(next(process for process, title in titles.items() if "RayTrainWorker" in title))
+        killed.append(next(process for process, title in titles.items() if title_part in title))
         killed[0].kill()
 
     tweets = mmhs(tmp_path / "tweets", {"train": range(1000, 1099)})
@@ -137,7 +138,7 @@ def test_two_workers_of_which_one_is_killed_match_a_clean_run(data, store, vilt_
     clean = dapt(pipeline(store))
     killer = threading.Thread(target=kill_a_worker)
     killer.start()
-    recovered = dapt(pipeline(faulty, "cluster.workers=2", "cluster.checkpoint_seconds=0"))
+    recovered = dapt(pipeline(faulty, f"cluster.workers={workers}", "cluster.checkpoint_seconds=0"))
     killer.join()
 
     assert killed and recovered.key == clean.key and recovered.result["rows"] == 99
