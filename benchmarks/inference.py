@@ -1,19 +1,22 @@
-"""From picture files to scores: an exported model against its own library, with that library's preprocessing.
+"""From picture files to scores: a model in Python, exported and served, against its own library and its preprocessing.
 
-    python benchmarks/inference.py --data HARMEME --model SAVED_MODEL --exported INT8_EXPORT
+    python benchmarks/inference.py --data HARMEME --model SAVED_MODEL --exported INT8_EXPORT --served models:/NAME/1
 
 The sides take turns on each batch, on the same cores. The baseline runs in bf16 where the CPU has instructions for it.
 Elsewhere bf16 is emulated and far slower, so float32 is the one to beat, and bf16 is timed on a few memes only.
 """
 
 import argparse
+import base64
 import statistics
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
+import serving
 import torch
 from PIL import Image
 
@@ -22,6 +25,7 @@ from memeray.data.recognise import open_source
 from memeray.inference.saved import BACKBONE, Description
 from memeray.models.compute import Compute
 from memeray.runtime.process import keep_freed_memory
+from memeray.store import default_store
 from memeray.store.location import Location
 
 
@@ -66,9 +70,17 @@ def baseline(model, dtype):
     return score
 
 
-def ours(model):
-    detector = memeray.load(model)
+def ours(model, **options):
+    detector = memeray.load(model, **options)
     return lambda posts: detector.predict([memeray.Meme(file.read_bytes(), text) for file, text in posts])
+
+
+def client(address):
+    def score(posts):
+        rows = ({"image": base64.b64encode(file.read_bytes()).decode(), "text": text} for file, text in posts)
+        assert not serving.post(address, serving.body(*rows))["error"]
+
+    return score
 
 
 def seconds(work, *arguments, **options):
@@ -81,14 +93,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("--data", "--model", "--exported"):
         parser.add_argument(name, required=True)
+    parser.add_argument("--served", help="the same model in the registry")
+    parser.add_argument("--store", default=default_store())
     parser.add_argument("--batches", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=32)
     arguments = parser.parse_args()
     keep_freed_memory()
+    with serving.served(arguments.served, arguments.store) if arguments.served else nullcontext() as server:
+        compare(arguments, {"memeray, served": client(server[0])} if server else {})
+
+
+def compare(arguments, served):
     source, dtype = open_source(arguments.data), Compute.find("auto", torch.device("cpu")).dtype
     posts = ((Path(str(source.files), own.image_file), own.caption) for own in source.records() if own.split == "train")
     sides = {f"baseline, {dtype}": baseline(arguments.model, dtype)}
-    sides |= {"memeray": ours(arguments.model), "memeray, exported": ours(arguments.exported)}
+    sides |= {"memeray": ours(arguments.model), "memeray, int8": ours(arguments.model, precision="int8")}
+    sides |= {"memeray, exported": ours(arguments.exported)} | served
 
     for size, rounds in ((arguments.batch_size, arguments.batches), (1, 15)):
         batches = [[next(posts) for _ in range(own)] for own in [min(size, 4)] + [size] * rounds]

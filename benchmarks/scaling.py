@@ -23,6 +23,7 @@ from pathlib import Path
 import boto3
 import numpy as np
 import psutil
+from turns import family, memory
 
 from memeray.data.demo import WORDS, draw_meme
 from memeray.models.demo import write_small_clip, write_small_vilt
@@ -67,16 +68,11 @@ def measure(*arguments: str) -> tuple[float, float, float]:
     started, peaks = time.monotonic(), np.zeros(2)
     driver = psutil.Popen([sys.executable, "-m", "memeray", *arguments], stdout=subprocess.DEVNULL)
     while True:
-        sizes = []
-        with suppress(psutil.Error):
-            for process in [driver, *driver.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    sizes.append(process.memory_full_info().pss)
-        peaks = np.maximum(peaks, [sum(sizes), sum(sizes[:1])])
+        peaks = np.maximum(peaks, [memory(family(driver)), memory([driver])])
         with suppress(psutil.TimeoutExpired):
             if driver.wait(3):
                 sys.exit(f"memeray {arguments[0]} failed.")
-            return time.monotonic() - started, *(peaks / 1e9)
+            return time.monotonic() - started, *peaks
 
 
 def main() -> None:

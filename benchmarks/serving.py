@@ -17,11 +17,12 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
+from turns import family, for_each, memory
 
 import memeray
 from memeray.data.recognise import open_source
@@ -33,6 +34,26 @@ from memeray.tracking.tracker import Tracker
 
 def body(*rows):
     return json.dumps({"dataframe_records": rows}).encode()
+
+
+@contextmanager
+def served(model, store):
+    """The server's address, and its process."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address, programs = f"http://127.0.0.1:{port}", Path(sys.executable).parent
+    settings = {"MLFLOW_TRACKING_URI": Tracker(Location.parse(store), "").uri}
+    command = [programs / "mlflow", "models", "serve", "-m", model, "-p", str(port), "--env-manager", "local"]
+    environment = os.environ | settings | {"PATH": f"{programs}:{os.environ['PATH']}"}
+    server = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        while server.poll() is None:
+            with suppress(OSError), urllib.request.urlopen(f"{address}/ping"):
+                break
+            time.sleep(0.5)
+        yield address, server
+    finally:
+        for_each(family(server), psutil.Process.kill)
 
 
 def post(address, content):
@@ -74,40 +95,26 @@ def main():
     parser.add_argument("--clients", type=int, default=16)
     arguments = parser.parse_args()
     planned = cases(arguments)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address, programs = f"http://127.0.0.1:{port}", Path(sys.executable).parent
-    settings = {"MLFLOW_TRACKING_URI": Tracker(Location.parse(arguments.store), "").uri}
-    command = [programs / "mlflow", "models", "serve", "-m", arguments.model, "-p", str(port), "--env-manager", "local"]
-    environment = os.environ | settings | {"PATH": f"{programs}:{os.environ['PATH']}"}
-    server = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def timed(case):
         started, answer = time.perf_counter(), post(address, case[0])
         return time.perf_counter() - started, is_right(answer, case[1])
 
-    try:
-        while server.poll() is None:
-            with suppress(OSError), urllib.request.urlopen(f"{address}/ping"):
-                break
-            time.sleep(0.5)
-        processes, results, memory = [server, *server.children(recursive=True)], [], []
+    with served(arguments.model, arguments.store) as (address, server):
+        results, sizes = [], []
         started, tenth = time.perf_counter(), len(planned) // 10
         with ThreadPoolExecutor(arguments.clients) as clients:
             for number, result in enumerate(clients.map(timed, planned), start=1):
                 results.append(result)
                 if not number % tenth:
-                    memory.append(sum(own.memory_full_info().pss for own in processes) >> 20)
+                    sizes.append(round(1000 * memory(family(server))))
         rate = len(planned) / (time.perf_counter() - started)
         alone = [timed(case)[0] for case in planned[:200]]
-    finally:
-        for own in [*server.children(recursive=True), server]:
-            own.kill()
     latencies, right = zip(*results, strict=True)
     print(f"{len(right):,} requests, {len(right) - sum(right)} wrong answers, {rate:.0f} a second")
     for clients, own in ((arguments.clients, latencies), (1, alone)):
         print(f"{clients} clients, ms at 50, 95 and 99%:", np.round(1000 * np.percentile(own, [50, 95, 99])).tolist())
-    print("MB after each tenth:", memory)
+    print("MB after each tenth:", sizes)
 
 
 if __name__ == "__main__":

@@ -2,35 +2,38 @@
 
     python benchmarks/vilt_step.py --data HARMEME --backbone VILT_FOLDER
 
-Each side runs in a process of its own, so that peak memory is its own, and the two take turns batch by batch.
-Both get the same memes, masks, threads, allocator settings and fused AdamW. No timed batch was seen before.
+Each side runs in a process of its own, so that peak memory is its own, and they take turns batch by batch. All get the
+same memes, masks, threads, allocator settings and fused AdamW. No timed batch was seen before. Ratios are to the
+quickest of Transformers' sides. It uses a GPU where there is one. Every side at once needs about 25 GB.
 """
 
 import argparse
 import itertools
 import multiprocessing
 import resource
-import statistics
 import time
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
-from transformers import ViltForMaskedLM, ViltModel, logging
+from transformers import GradientCheckpointingLayer, ViltConfig, ViltForMaskedLM, ViltModel, logging
 
+from memeray.data.examples import in_batches
 from memeray.data.preprocessing import ViltPreprocessor, mask_id
 from memeray.data.recognise import open_source
 from memeray.data.source import load_meme
 from memeray.models.bitfit import trainable, unfreeze_bitfit
 from memeray.models.compute import Compute
+from memeray.models.heads import HeadShape
 from memeray.models.hub import TRANSFORMERS, find_pretrained
+from memeray.models.student import Student
 from memeray.models.vilt import MaskedVilt, Vilt
 from memeray.runtime.process import keep_freed_memory
-from memeray.training.losses import masked_word_loss
-from memeray.training.objectives import mask_words
+from memeray.training.objectives import Batch, MaskedWords, mask_words
 
-WORKS = ("bitfit", "inference", "dapt")
+# The passes through each matrix: forward, back to its inputs, and back to itself.
+WORKS = {"bitfit": 2, "inference": 1, "dapt": 3}
 WARM_UP_BATCHES = 2
 
 
@@ -53,48 +56,53 @@ def padded(examples, device):
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
+def seeds(examples):
+    return np.arange(len(examples), dtype=np.uint64)
+
+
 class Side:
-    """One side's model. `prepare` is not timed, which favours Transformers: memeray assembles its batch in `output`."""
+    """`prepare` is not timed, which favours Transformers: memeray assembles its batch in `output`."""
 
-    def __init__(self, work, folder, compute):
-        self.work, self.compute = work, compute
-        self.mask_id = mask_id(folder)
-        self.model = nn.ModuleDict({"backbone": self.load(folder)})
-        if work != "dapt":
-            self.model.requires_grad_(False)
-            unfreeze_bitfit(self.model)
-            self.model["head"] = nn.Linear(self.model.backbone.config.hidden_size, 2)
-        self.place()
-        self.model.train(work != "inference")
-        self.optimiser = torch.optim.AdamW(trainable(self.model).values(), lr=1e-5, fused=True)
+    def __init__(self, work, model, compute):
+        self.work, self.model, self.compute = work, model, compute
+        self.optimiser = torch.optim.AdamW(trainable(model).values(), lr=1e-5, fused=True)
 
-    def step(self, batch):
-        with self.compute.autocast(), torch.inference_mode(self.work == "inference"):
-            output = self.output(batch)
-        if self.work == "bitfit":
-            output = F.cross_entropy(output.float(), torch.arange(len(output), device=output.device) % 2)
+    def step(self, parts):
+        for part in parts:
+            with self.compute.autocast(), torch.inference_mode(self.work == "inference"):
+                output = self.output(part)
+            if self.work == "bitfit":
+                output = F.cross_entropy(output.float(), torch.arange(len(output), device=output.device) % 2)
+            if self.work != "inference":
+                (output / len(parts)).backward()
         if self.work != "inference":
-            output.backward()
             nn.utils.clip_grad_norm_(trainable(self.model).values(), 1.0)
             self.optimiser.step()
             self.optimiser.zero_grad()
         output.sum().item()  # Waits for a GPU.
 
-    def masked(self, examples):
-        return mask_words(examples, np.arange(len(examples), dtype=np.uint64), 0.15, self.mask_id)
-
 
 class Baseline(Side):
-    def load(self, folder):
-        return (ViltForMaskedLM if self.work == "dapt" else ViltModel).from_pretrained(folder)
-
-    def place(self):
-        self.model.to(self.compute.device)
+    def __init__(self, work, folder, compiles=False, passes=1):
+        compute, self.mask_id, self.passes = Compute.find("bf16"), mask_id(folder), passes
+        backbone = (ViltForMaskedLM if work == "dapt" else ViltModel).from_pretrained(folder)
+        model = nn.ModuleDict({"backbone": backbone})
+        if work != "dapt":
+            unfreeze_bitfit(backbone.requires_grad_(False))
+            model["head"] = nn.Linear(backbone.config.hidden_size, 2)
+        # Compiled whole, its loop over the pictures would be compiled again for every batch.
+        for module in model.modules() if compiles else ():
+            if isinstance(module, GradientCheckpointingLayer):
+                module.compile(dynamic=True)
+        super().__init__(work, model.to(compute.device).train(work != "inference"), compute)
 
     def prepare(self, examples):
+        return list(map(self._inputs, in_batches(examples, len(examples) // self.passes)))
+
+    def _inputs(self, examples):
         if self.work != "dapt":
             return padded(examples, self.compute.device)
-        corrupted, places = self.masked(examples)
+        corrupted, places = mask_words(examples, seeds(examples), 0.15, self.mask_id)
         inputs = padded(corrupted, self.compute.device)
         inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
         for row, (example, own) in enumerate(zip(examples, places, strict=True)):
@@ -107,68 +115,100 @@ class Baseline(Side):
 
 
 class Memeray(Side):
-    def load(self, folder):
-        return (MaskedVilt if self.work == "dapt" else Vilt)(folder)
-
-    def place(self):
-        self.compute.place(self.model)
+    def __init__(self, work, folder, precision="bf16", patch_drop=0.0):
+        if work == "dapt":
+            model = MaskedWords(MaskedVilt(folder), 0.15, mask_id(folder), patch_drop)
+        else:
+            model = Student(Vilt(folder), HeadShape("linear", 2), "bitfit", patch_drop)
+        compute = Compute.find(precision)
+        super().__init__(work, compute.place(model), compute)
 
     def prepare(self, examples):
-        return examples
+        return in_batches(examples, self.model.rows_at_once(len(examples))) if self.work == "bitfit" else [examples]
 
     def output(self, examples):
-        if self.work != "dapt":
-            return self.model.head(self.model.backbone(examples))
-        corrupted, places = self.masked(examples)
-        words = [example["tokens"][own] for example, own in zip(examples, places, strict=True)]
-        return masked_word_loss(self.model.backbone.word_logits(corrupted, places), words).mean()
+        if self.work == "dapt":
+            return self.model(Batch(np.arange(len(examples)), examples, seeds(examples), 0))["loss"].mean()
+        return self.model(examples, seeds(examples) if self.work == "bitfit" else None)
 
 
-def serve(side_class, work, folder, pipe):
+SIDES = {
+    "transformers": (Baseline, {}),
+    "compiled": (Baseline, {"compiles": True}),
+    "compiled-halves": (Baseline, {"compiles": True, "passes": 2}),
+    "memeray": (Memeray, {}),
+    "int8": (Memeray, {"precision": "int8"}),
+    "patch-drop": (Memeray, {"patch_drop": 0.5}),
+}
+# These change nothing there.
+LEFT_OUT = {("dapt", "int8"), ("inference", "patch-drop")}
+
+
+def serve(name, work, folder, pipe):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     keep_freed_memory()
-    compute = Compute.find("bf16")
-    side = side_class(work, folder, compute)
+    kind, options = SIDES[name]
+    side = kind(work, folder, **options)
     pipe.send("ready")
     while examples := pipe.recv():
-        batch = side.prepare(examples)
+        parts = side.prepare(examples)
         start = time.perf_counter()
-        side.step(batch)
+        side.step(parts)
         pipe.send(time.perf_counter() - start)
-    on_gpu = compute.device.type == "cuda"
+    on_gpu = side.compute.device.type == "cuda"
     pipe.send(torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
 
 
-def compare(work, folder, batches):
+def product_rate():
+    """Operations a second, in bf16."""
+    device = Compute.find("bf16").device
+    side = 2048 if device.type == "cpu" else 8192
+    matrix, times = torch.randn(side, side, device=device).bfloat16(), []
+    for _ in range(6):
+        start = time.perf_counter()
+        F.linear(matrix, matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * side**3 / np.median(times[1:])
+
+
+def operations(examples, config):
+    """In the products of one forward pass through every block, without padding."""
+    width, blocks = config.hidden_size, config.num_hidden_layers
+    tokens = np.array([len(own["tokens"]) + 1 + own["pixels"][..., 0].size // config.patch_size**2 for own in examples])
+    return blocks * (tokens * 4 * width * (2 * width + config.intermediate_size + tokens)).sum()
+
+
+def compare(work, names, folder, batches):
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
-    for side in (Baseline, Memeray):
+    for name in names:
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(side, work, folder, theirs), daemon=True))
+        processes.append(context.Process(target=serve, args=(name, work, folder, theirs), daemon=True))
         processes[-1].start()
         theirs.close()
         pipes.append(ours)
-
     for pipe in pipes:
         pipe.recv()
 
     def ask(message):
         return [pipe.send(message) or pipe.recv() for pipe in pipes]
 
-    seconds = np.array([ask(batch) for batch in batches])
+    seconds, rates = map(np.array, zip(*((ask(batch), product_rate()) for batch in batches), strict=True))
     memory = np.array(ask(None)) / 2**30
     for process in processes:
         process.join()
-    timed = seconds[WARM_UP_BATCHES:]
-    rates = len(batches[0]) / np.median(timed, axis=0)
-    ratios = timed[:, 0] / timed[:, 1]
-    print(
-        f"| {work} | {rates[0]:.1f} | {rates[1]:.1f} "
-        f"| {statistics.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}) "
-        f"| {memory[0]:.2f} | {memory[1]:.2f} | {seconds[0, 1] - np.median(timed[:, 1]):.1f} |",
-        flush=True,
-    )
+    timed, config = seconds[WARM_UP_BATCHES:].T, ViltConfig.from_pretrained(folder)
+    ideal = (WORKS[work] * np.array([operations(batch, config) for batch in batches]) / rates)[WARM_UP_BATCHES:]
+    baseline = min((own for name, own in zip(names, timed, strict=True) if SIDES[name][0] is Baseline), key=np.median)
+    for name, own, peak, total in zip(names, timed, memory, seconds.sum(0), strict=True):
+        ratios, step = baseline / own, np.median(own)
+        print(
+            f"| {work} | {name} | {len(batches[0]) / step:.1f} "
+            f"| {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}) | {peak:.2f} "
+            f"| {np.median(ideal / own):.0%} of {np.median(rates) / 1e9:.0f} | {total - step * len(batches):.0f} |",
+            flush=True,
+        )
 
 
 def main():
@@ -178,6 +218,7 @@ def main():
     parser.add_argument("--batches", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
@@ -190,10 +231,10 @@ def main():
     batches = [list(itertools.islice(with_words, arguments.batch_size)) for _ in range(count)]
 
     print(f"{Compute.find('bf16').device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print("| work | Transformers, memes/s | memeray, memes/s | ratio (range) | Transformers, GB | memeray, GB ", end="")
-    print("| memeray's compile and warm-up, s |\n" + "|---" * 7 + "|")
+    print("| work | side | memes/s | ratio (range) | peak GB | share of the GFLOP/s | warm-up, s |")
+    print("|---" * 7 + "|")
     for work in arguments.work:
-        compare(work, folder, batches)
+        compare(work, [name for name in arguments.sides if (work, name) not in LEFT_OUT], folder, batches)
 
 
 if __name__ == "__main__":
