@@ -73,6 +73,13 @@ def resized(rows, count, seed):
     return rows.assign(text=rows["text"] + [f" {own}" * bool(own) for own in rounds])
 
 
+def drawn(rows, count, held_out, seed):
+    if not held_out:
+        return resized(rows, count, seed)
+    is_test = rows["split"] == "test"
+    return pd.concat([resized(rows[~is_test], count, seed), rows[is_test].sample(held_out, random_state=seed)])
+
+
 @contextmanager
 def ray_head():
     """Its process, and the words that submit a job to it."""
@@ -156,11 +163,13 @@ def parse():
     parser.add_argument("--vilt", default="dandelin/vilt-b32-mlm")
     parser.add_argument("--model", help="for predict: the folder of a dual encoder's student")
     parser.add_argument("--rows", type=int, help="draw this many")
+    parser.add_argument("--held-out", type=int, help="and this many held-out rows, in place of their share")
     parser.add_argument("--seed", type=int, default=0, help="of that draw")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--also", action="append", default=[], help="settings for one more side")
     parser.add_argument("--job", action="store_true", help="also as a job, on a Ray head that is running already")
     parser.add_argument("--compile", action="store_true", help="the baseline's blocks")
+    parser.add_argument("--epochs", type=int, help="for siglip and text: the length of the baseline's schedule")
     parser.add_argument("--logs", type=Path, help="a file for what every side printed, with its times")
     return parser.parse_args()
 
@@ -170,7 +179,7 @@ def main():
     work, source, results = WORKS[arguments.work], open_source(arguments.data), []
     with tempfile.TemporaryDirectory() as scratch, ray_head() if arguments.job else nullcontext() as cluster:
         table, rows = Path(scratch, "rows.jsonl"), rows_with_roles(source)
-        rows = resized(rows, arguments.rows, arguments.seed) if arguments.rows else rows
+        rows = drawn(rows, arguments.rows, arguments.held_out, arguments.seed) if arguments.rows else rows
         rows.to_json(table, orient="records", lines=True)
         data = [table, *[f"data.images={source.files}"] * ("image" in rows)] if arguments.rows else [arguments.data]
 
@@ -187,7 +196,8 @@ def main():
 
                 sides = {own or "command": Runner(ours(own)) for own in ["", *arguments.also]}
                 sides |= {"Ray job": Runner([*cluster[1], *ours()], cluster[0])} if cluster else {}
-                script, *options = words(work.baseline + " --compile" * arguments.compile, None)
+                script, *options = words(work.baseline, None)
+                options += ["--compile"] * arguments.compile + ["--epochs", arguments.epochs] * bool(arguments.epochs)
                 places = ["--rows", table, "--images", source.files, "--out", next(folders)]
                 baseline = Runner([sys.executable, HERE / "baselines" / script, *options, *places])
                 results.append(run_round(work, baseline, sides, in_turns=arguments.rounds == 1 and not cluster))

@@ -46,8 +46,9 @@ class Runner:
     def take_turn(self):
         self.resumed = time.monotonic()
         self._resume() if self.process else self._start()
+        # Memory is read between turns, so a brief command needs shorter ones.
         with suppress(psutil.TimeoutExpired):
-            self.process.wait(SECONDS_A_TURN)
+            self.process.wait(min(SECONDS_A_TURN, 1 + self.seconds / 5))
             self.is_done = True
         for_each(self._processes(), psutil.Process.suspend)
         self.seconds, self.resumed = self._clock(), None

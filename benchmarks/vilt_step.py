@@ -1,10 +1,11 @@
-"""ViLT's BitFit step, DAPT step and inference, against Transformers in bf16 with dynamic padding.
+"""ViLT's BitFit step, DAPT step and inference, against Transformers with dynamic padding.
 
     python benchmarks/vilt_step.py --data HARMEME --backbone VILT_FOLDER
 
 Each side runs in a process of its own, so that peak memory is its own, and they take turns batch by batch. All get the
 same memes, masks, threads, allocator settings and fused AdamW. No timed batch was seen before. Ratios are to the
-quickest of Transformers' sides. It uses a GPU where there is one. Every side at once needs about 25 GB.
+quickest of Transformers' sides. It uses a GPU where there is one, and bf16 where there are instructions for it.
+Every side at once needs about 25 GB.
 """
 
 import argparse
@@ -84,7 +85,7 @@ class Side:
 
 class Baseline(Side):
     def __init__(self, work, folder, compiles=False, passes=1):
-        compute, self.mask_id, self.passes = Compute.find("bf16"), mask_id(folder), passes
+        compute, self.mask_id, self.passes = Compute.find("auto"), mask_id(folder), passes
         backbone = (ViltForMaskedLM if work == "dapt" else ViltModel).from_pretrained(folder)
         model = nn.ModuleDict({"backbone": backbone})
         if work != "dapt":
@@ -115,7 +116,7 @@ class Baseline(Side):
 
 
 class Memeray(Side):
-    def __init__(self, work, folder, precision="bf16", patch_drop=0.0):
+    def __init__(self, work, folder, precision="auto", patch_drop=0.0):
         if work == "dapt":
             model = MaskedWords(MaskedVilt(folder), 0.15, mask_id(folder), patch_drop)
         else:
@@ -161,10 +162,10 @@ def serve(name, work, folder, pipe):
 
 
 def product_rate():
-    """Operations a second, in bf16."""
-    device = Compute.find("bf16").device
-    side = 2048 if device.type == "cpu" else 8192
-    matrix, times = torch.randn(side, side, device=device).bfloat16(), []
+    """Operations a second."""
+    compute = Compute.find("auto")
+    side = 2048 if compute.device.type == "cpu" else 8192
+    matrix, times = torch.randn(side, side, device=compute.device, dtype=compute.dtype), []
     for _ in range(6):
         start = time.perf_counter()
         F.linear(matrix, matrix)[0, 0].item()
@@ -203,10 +204,12 @@ def compare(work, names, folder, batches):
     baseline = min((own for name, own in zip(names, timed, strict=True) if SIDES[name][0] is Baseline), key=np.median)
     for name, own, peak, total in zip(names, timed, memory, seconds.sum(0), strict=True):
         ratios, step = baseline / own, np.median(own)
+        does_less = SIDES[name][0] is Memeray and SIDES[name][1]
+        share = "" if does_less else f"{np.median(ideal / own):.0%} of {np.median(rates) / 1e9:.0f}"
         print(
             f"| {work} | {name} | {len(batches[0]) / step:.1f} "
             f"| {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}) | {peak:.2f} "
-            f"| {np.median(ideal / own):.0%} of {np.median(rates) / 1e9:.0f} | {total - step * len(batches):.0f} |",
+            f"| {share} | {total - step * len(batches):.0f} |",
             flush=True,
         )
 

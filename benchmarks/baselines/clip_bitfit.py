@@ -3,8 +3,9 @@
 import math
 
 import torch
-from clip_scores import DEVICE, SIGLIP, Clip
+from clip_scores import SIGLIP, Clip
 from common import bitfit, quality, report_held_out, split, start
+from machine import DEVICE
 from torch import nn
 from torch.nn import functional as F
 from transformers import get_linear_schedule_with_warmup

@@ -1,13 +1,13 @@
-"""A plain open_clip loop in bf16, from picture files to embeddings."""
+"""A plain open_clip loop, from picture files to embeddings."""
 
 import open_clip
 import torch
 from common import picture, start
+from machine import BF16, DEVICE, DTYPE, LOADERS, ON_CPU
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 SIGLIP = "hf-hub:timm/ViT-B-16-SigLIP"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Clip:
@@ -17,7 +17,7 @@ class Clip:
         for module in model.modules():
             # On a CPU, plain products are quicker than SDPA.
             for switch in vars(module).keys() & {"fused_attn", "use_sdpa"}:
-                setattr(module, switch, DEVICE != "cpu")
+                setattr(module, switch, not ON_CPU)
             if compiles and type(module).__name__.endswith("Block"):
                 module.compile()
 
@@ -26,11 +26,11 @@ class Clip:
             pixels = torch.stack([self.transform(picture(row)) for row in own])
             return pixels, self.tokenizer([row["text"] for row in own]), torch.tensor([row["label"] for row in own])
 
-        loader = DataLoader(rows, 32, shuffle, collate_fn=collate, num_workers=1 if DEVICE == "cpu" else 8)
+        loader = DataLoader(rows, 32, shuffle, collate_fn=collate, num_workers=LOADERS)
         return ([tensor.to(DEVICE) for tensor in batch] for batch in loader)
 
     def features(self, pixels, tokens):
-        with torch.autocast(DEVICE, torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=BF16):
             towers = self.model.encode_image(pixels), self.model.encode_text(tokens)
         return torch.cat([F.normalize(own.float()) * own.shape[1] ** 0.5 for own in towers], dim=1)
 
@@ -42,5 +42,5 @@ class Clip:
 if __name__ == "__main__":
     arguments, rows = start(backbone="")
     clip = Clip(f"local-dir:{arguments.backbone}", arguments.compile)
-    clip.model.bfloat16()
+    clip.model.to(DTYPE)
     torch.save(clip.embed(rows), arguments.out / "embeddings.pt")

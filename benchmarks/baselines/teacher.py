@@ -1,11 +1,12 @@
-"""SigLIP and MPNet embeddings in bf16, then out-of-fold soft labels from scikit-learn."""
+"""SigLIP and MPNet embeddings, then out-of-fold soft labels from scikit-learn."""
 
 import json
 
 import numpy as np
 import torch
-from clip_scores import DEVICE, SIGLIP, Clip
+from clip_scores import SIGLIP, Clip
 from common import split, start
+from machine import DEVICE, DTYPE
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
@@ -16,7 +17,7 @@ MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 @torch.no_grad()
 def sentences(texts):
-    tokenizer, model = AutoTokenizer.from_pretrained(MPNET), AutoModel.from_pretrained(MPNET).to(DEVICE, torch.bfloat16)
+    tokenizer, model = AutoTokenizer.from_pretrained(MPNET), AutoModel.from_pretrained(MPNET).to(DEVICE, DTYPE)
     order, means = np.argsort(list(map(len, texts))), []
     for first in range(0, len(texts), 32):
         batch = [texts[place] for place in order[first : first + 32]]
@@ -28,7 +29,7 @@ def sentences(texts):
 
 arguments, rows = start()
 rows, clip = split(rows, "train", "val"), Clip(SIGLIP, arguments.compile)
-clip.model.bfloat16()
+clip.model.to(DTYPE)
 both, text = clip.embed(rows).cpu().numpy(), sentences([row["text"] for row in rows])
 members = (LogisticRegression(C=0.005), both), (LogisticRegression(), text), (KNeighborsClassifier(20), both)
 labels = [row["label"] for row in rows]

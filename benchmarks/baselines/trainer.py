@@ -1,4 +1,4 @@
-"""Transformers' Trainer with bf16, dynamic padding and a loader worker: ViLT BitFit, ViLT DAPT, or text BitFit.
+"""Transformers' Trainer with dynamic padding and a loader worker: ViLT BitFit, ViLT DAPT, or text BitFit.
 
 Batch sizes, rates, picture size and the part of a long text that is kept are memeray's, and there is no dropout.
 """
@@ -6,10 +6,9 @@ Batch sizes, rates, picture size and the part of a long text that is kept are me
 import torch
 import transformers as hf
 from common import bitfit, picture, quality, report_held_out, split, start
+from machine import BF16, LOADERS, ON_CPU
 from torch import nn
 from torch.nn import functional as F
-
-ON_CPU = not torch.cuda.is_available()
 
 
 class Classifier(nn.Module):
@@ -79,9 +78,9 @@ def main():
         per_device_eval_batch_size=batch,
         learning_rate=rate,
         warmup_steps=0.1,
-        bf16=True,
+        bf16=BF16,
         use_cpu=ON_CPU,
-        dataloader_num_workers=1 if ON_CPU else 8,
+        dataloader_num_workers=LOADERS,
         dataloader_persistent_workers=True,
         eval_strategy="no" if arguments.task == "dapt" else "epoch",
         save_strategy="no",
@@ -90,10 +89,15 @@ def main():
         logging_steps=20,
     )
     trainer = hf.Trainer(model, settings, collate, split(rows, "train"), split(rows, "val"))
+
+    class HeldOut(hf.TrainerCallback):
+        def on_evaluate(self, *_, **__):
+            report_held_out(lambda: quality(split(rows, "test"), trainer.predict(split(rows, "test")).predictions))
+
+    if arguments.task == "text":
+        trainer.add_callback(HeldOut)
     trainer.train()
     trainer.save_model()
-    if arguments.task == "text":
-        report_held_out(lambda: quality(split(rows, "test"), trainer.predict(split(rows, "test")).predictions))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Arguments to settings, and errors to exit statuses. Nothing heavy is imported until the settings are known good."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -18,12 +20,16 @@ if TYPE_CHECKING:
 _UNTRACKED = (*SCORING, "store")
 _PASSED_ON = ("model", "int8", "image", "text", "name", "min_precision", "max_false_positive_rate")
 _REFUSED = 3
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # Read at import by the libraries, here and in the processes of an embedded Ray.
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
+    # The libraries make a million lasting objects, and searching those for garbage costs seconds at each end.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         _run(arguments)
     except UserError as error:

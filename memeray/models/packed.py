@@ -1,7 +1,7 @@
 """Products with a frozen matrix on a CPU.
 
 oneDNN rearranges a weight matrix at every product. Rearranging it once lifts the bf16 rate from about 720 to about 900
-GFLOP/s on two cores.
+GFLOP/s on two cores. With AVX2 alone torch's own product is the quicker, at 185 against 160, or 112 with GELU.
 """
 
 from functools import cache
@@ -25,6 +25,6 @@ class PackedMatrix:
 
 @cache
 def can_pack(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and _ONEDNN._is_mkldnn_bf16_supported())

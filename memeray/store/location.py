@@ -129,7 +129,8 @@ class Location:
 
     def write_table(self, table: pa.Table) -> None:
         with self.create() as file:
-            pq.write_table(table, file)
+            # Both would copy and compare every picture, and nothing here searches a file.
+            pq.write_table(table, file, use_dictionary=False, write_statistics=False)
 
     def copy_to(self, other: "Location") -> None:
         """Of a file, within one store."""
