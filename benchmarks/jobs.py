@@ -169,7 +169,7 @@ def parse():
     parser.add_argument("--also", action="append", default=[], help="settings for one more side")
     parser.add_argument("--job", action="store_true", help="also as a job, on a Ray head that is running already")
     parser.add_argument("--compile", action="store_true", help="the baseline's blocks")
-    parser.add_argument("--epochs", type=int, help="for siglip and text: the length of the baseline's schedule")
+    parser.add_argument("--epochs", type=int, help="for siglip and text: every side's, in place of its own")
     parser.add_argument("--logs", type=Path, help="a file for what every side printed, with its times")
     return parser.parse_args()
 
@@ -191,7 +191,8 @@ def main():
                 folders = (Path(outputs, str(number)) for number in itertools.count())
 
                 def ours(settings="", folders=folders):
-                    command = words(f"{work.memeray} {settings} --json --store {{store}}", next(folders))
+                    length = f"student.epochs={arguments.epochs}" * bool(arguments.epochs)
+                    command = words(f"{work.memeray} {length} {settings} --json --store {{store}}", next(folders))
                     return [sys.executable, "-m", "memeray", *command, "--data", *data]
 
                 sides = {own or "command": Runner(ours(own)) for own in ["", *arguments.also]}

@@ -23,6 +23,9 @@ Range = tuple[str, int, int]
 """A file's whole path, an offset and a size."""
 Sliceable = TypeVar("Sliceable", np.ndarray, list)
 
+EMBEDDINGS_AT_ONCE = 1024
+"""A batch of rows that are each a few vectors."""
+
 # From S3, a row smaller than this is read from the node's copy of its whole file.
 _WORTH_A_REQUEST = 32 * 2**10
 

@@ -3,7 +3,7 @@
 import html
 import json
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,18 +32,6 @@ class Preprocessor(Protocol):
 
     def cuts(self, meme: Meme) -> bool:
         """Whether its text is longer than `max_tokens`."""
-
-
-def by_length(lengths: Sequence[int], spare: int) -> list[list[int]]:
-    """Places among `lengths`, in groups that each need at most `spare` tokens of padding."""
-    groups: list[list[int]] = []
-    padding = 0
-    for place in np.argsort(lengths, kind="stable")[::-1].tolist():
-        if not groups or (padding := padding + lengths[groups[-1][0]] - lengths[place]) > spare:
-            groups.append([])
-            padding = 0
-        groups[-1].append(place)
-    return groups
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:

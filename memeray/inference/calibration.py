@@ -28,8 +28,9 @@ class Calibration:
         return np.exp(-np.logaddexp(0, -odds))
 
     def log_odds(self, logits: np.ndarray, label: int) -> np.ndarray:
+        """Of two classes, always the harmful one's."""
         if logits.shape[1] == 2:
-            return (self.scale * margins(logits) + self.offset) * (1 if label else -1)
+            return self.scale * margins(logits) + self.offset
         return margins(self._adjusted(logits))[:, label]
 
     def decisions(self, logits: np.ndarray) -> np.ndarray:

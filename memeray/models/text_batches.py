@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
-from memeray.data.preprocessing import by_length
 from memeray.models.attention import Packing, attend
 
 _END_TO_END = "memeray"
@@ -58,6 +57,18 @@ def choose_attention(encoder: Any) -> None:
     elif not torch.cuda.is_available():
         # On a CPU, SDPA's backward pass took 40% of a step.
         encoder.set_attn_implementation("eager")
+
+
+def by_length(lengths: Sequence[int], spare: int) -> list[list[int]]:
+    """Places among `lengths`, in groups that each need at most `spare` tokens of padding."""
+    groups: list[list[int]] = []
+    padding = 0
+    for place in np.argsort(lengths, kind="stable")[::-1].tolist():
+        if not groups or (padding := padding + lengths[groups[-1][0]] - lengths[place]) > spare:
+            groups.append([])
+            padding = 0
+        groups[-1].append(place)
+    return groups
 
 
 def groups(texts: Sequence[np.ndarray], config: Any, device: torch.device) -> Iterator[Group]:

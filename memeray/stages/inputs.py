@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -118,12 +117,13 @@ class _Finisher:
     """From stored activations to embeddings."""
 
     def __init__(self, activations: Location, reader: Reader, precision: Precision, batch: int, out: Location) -> None:
-        self.stored = Examples.of(None, activations)
+        self.activations, self.stored = activations, Examples.of(None, activations)
+        self.rows_by_file = self.stored.index.groupby("file").indices
         self.writer = _Writer(reader, precision, batch, out)
 
     def __call__(self, shard: str) -> dict[str, list[Any]]:
         index, writer = self.stored.index, self.writer
         assert writer.backbone
-        numbers = np.flatnonzero(index["file"].str.endswith(f"/{_examples_file(shard)}"))
+        numbers = self.rows_by_file[str(self.activations / _examples_file(shard))]
         embeddings = writer.computed(writer.backbone.embeddings, self.stored(in_batches(numbers, writer.batch)))
         return index.iloc[numbers][KEY].to_dict("list") | writer.write(shard, embeddings)

@@ -8,7 +8,7 @@ import pandas as pd
 import safetensors.numpy
 
 from memeray.config.settings import ROLE_KEYS
-from memeray.data.examples import Examples, in_batches
+from memeray.data.examples import EMBEDDINGS_AT_ONCE, Examples, in_batches
 from memeray.data.roles import TRAIN, assign_folds
 from memeray.inference.calibration import margins
 from memeray.stages.backbones import student_reader
@@ -22,7 +22,6 @@ _WEIGHTS = "probe.safetensors"
 _FOLDS = 5
 # Its embeddings are held in memory.
 _MOST_ROWS = 50_000
-_ROWS_AT_ONCE = 1024
 
 
 @once
@@ -92,5 +91,5 @@ def _frozen(pipeline: Pipeline, role: str) -> tuple[Artifact, Examples]:
 def _embeddings(pipeline: Pipeline, role: str, numbers: np.ndarray) -> np.ndarray:
     """Of a dual encoder, the picture's."""
     name = {"dual_encoder": "image", "text": "sentence", "vilt": "features"}[pipeline.settings.student.architecture]
-    batches = _frozen(pipeline, role)[1](in_batches(numbers, _ROWS_AT_ONCE))
+    batches = _frozen(pipeline, role)[1](in_batches(numbers, EMBEDDINGS_AT_ONCE))
     return np.concatenate([[example[name] for example in examples] for examples in batches])

@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -74,7 +75,7 @@ class StudentPlan:
             settings.names("data.source", "student", "distill"),
         )
 
-    @property
+    @cached_property
     def distilled(self) -> np.ndarray:
         """Whether each row passes the gate."""
         if self.teacher_logits is None:

@@ -5,13 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from memeray.data.examples import in_batches
+from memeray.data.examples import EMBEDDINGS_AT_ONCE, in_batches
 from memeray.models.teacher import MemberHead
 from memeray.training.classifier import Task
 from memeray.training.losses import contrastive_loss, supervised_loss
 from memeray.training.objectives import Batch, Objective
-
-_ROWS_AT_ONCE = 1024
 
 
 class Contrastive(Objective):
@@ -27,7 +25,7 @@ class Contrastive(Objective):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if batch.epoch != self.epoch:
             with torch.no_grad():
-                hidden = map(self.model.hidden, self.feed(in_batches(self.among, _ROWS_AT_ONCE)))
+                hidden = map(self.model.hidden, self.feed(in_batches(self.among, EMBEDDINGS_AT_ONCE)))
                 self.epoch, self.bank = batch.epoch, F.normalize(torch.cat(list(hidden)), dim=-1)
         states = self.model.hidden(batch.examples, batch.seeds)
         labels, bank_labels, is_itself = (

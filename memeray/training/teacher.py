@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from memeray.config import settings as config
-from memeray.data.examples import in_batches
+from memeray.data.examples import EMBEDDINGS_AT_ONCE, in_batches
 from memeray.data.preprocessing import Example
 from memeray.data.roles import TRAIN, VAL, assign_folds
 from memeray.errors import UserError
@@ -25,8 +25,6 @@ from memeray.training.classifier import Task, fit_classifier
 from memeray.training.contrastive import Contrastive
 from memeray.training.loop import Worksite
 from memeray.training.losses import class_weights
-
-_ROWS_AT_ONCE = 1024
 
 
 def fit_teacher(
@@ -44,7 +42,7 @@ def fit_teacher(
     torch.manual_seed(seed)
     teacher = Teacher(shape, banks).to(device)
 
-    site = Worksite(Compute(device, torch.float32), micro_batch=_ROWS_AT_ONCE)
+    site = Worksite(Compute(device, torch.float32), micro_batch=EMBEDDINGS_AT_ONCE)
     jobs = [(name, fold, head) for name, heads in teacher.heads.items() for fold, head in enumerate(heads)]
     rows_seen, seconds = 0, 0.0
     for done, (name, fold, head) in enumerate(jobs, start=1):
@@ -92,7 +90,7 @@ def fit_member_weights(logits: np.ndarray, labels: np.ndarray, classes: int) -> 
 
 
 def _member_logits(teacher: Teacher, task: Task, numbers: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    batches = in_batches(numbers, _ROWS_AT_ONCE)
+    batches = in_batches(numbers, EMBEDDINGS_AT_ONCE)
     fed = zip(task.feed(batches), batches, strict=True)
     return np.concatenate([teacher.member_logits(examples, folds[batch]) for examples, batch in fed])
 
@@ -107,7 +105,7 @@ def _spooled(task: Task) -> tuple[Task, dict[str, int]]:
     ((first,),) = task.feed([np.arange(1)])
     widths = {name: len(embedding) for name, embedding in first.items()}
     arrays = {name: _on_disk(np.float32, len(task.rows), width) for name, width in widths.items()}
-    batches = in_batches(np.arange(len(task.rows)), _ROWS_AT_ONCE)
+    batches = in_batches(np.arange(len(task.rows)), EMBEDDINGS_AT_ONCE)
     for numbers, examples in zip(batches, task.feed(batches), strict=True):
         for name, array in arrays.items():
             array[numbers] = [example[name] for example in examples]
@@ -120,7 +118,7 @@ def _spooled(task: Task) -> tuple[Task, dict[str, int]]:
 
 def _bank(task: Task, train: np.ndarray, folds: np.ndarray, reads: list[str], width: int) -> Bank:
     embeddings = _on_disk(np.float16, len(train), 2, width)
-    places = in_batches(np.arange(len(train)), _ROWS_AT_ONCE)
+    places = in_batches(np.arange(len(train)), EMBEDDINGS_AT_ONCE)
     for own, examples in zip(places, task.feed([train[own] for own in places]), strict=True):
         embeddings[own] = embedding_pairs(examples, reads)
     return Bank(embeddings, task.labels[train], folds[train])

@@ -7,7 +7,7 @@ from transformers import BertTokenizer, ViltImageProcessorPil
 from transformers.models.vilt.image_processing_pil_vilt import get_resize_output_image_size
 
 from memeray.data.pictures import decode_picture
-from memeray.data.preprocessing import ClipPreprocessor, TextPreprocessor, ViltPreprocessor, by_length, vilt_size
+from memeray.data.preprocessing import ClipPreprocessor, TextPreprocessor, ViltPreprocessor, vilt_size
 from memeray.data.rows import Meme
 from tests.helpers import encoded, mixed_memes, noise
 
@@ -50,14 +50,6 @@ def test_a_long_text_keeps_its_start_and_its_end(bert_folder):
         assert words == ["[CLS]", "red", "green", "circle", "square", "blue", "yellow", "[SEP]"]
     assert [preprocess.cuts(Meme(None, "a " * words)) for words in (6, 7)] == [False, True]
     assert len(TextPreprocessor(bert_folder, 8192)(meme)["tokens"]) == 510
-
-
-@given(st.lists(st.integers(1, 200)), st.integers(0, 100))
-def test_groups_by_length_hold_each_text_once_with_little_padding(lengths, spare):
-    groups = by_length(lengths, spare)
-    assert sorted(place for group in groups for place in group) == list(range(len(lengths)))
-    for own in (np.array(lengths)[group] for group in groups):
-        assert (own.max() - own).sum() <= spare
 
 
 def test_caption_comes_before_ocr_and_cannot_spell_control_tokens(vilt_folder):
