@@ -107,7 +107,9 @@ def compare(arguments, served):
     source, dtype = open_source(arguments.data), Compute.find("auto", torch.device("cpu")).dtype
     posts = ((Path(str(source.files), own.image_file), own.caption) for own in source.records() if own.split == "train")
     sides = {f"baseline, {dtype}": baseline(arguments.model, dtype)}
-    sides |= {"memeray": ours(arguments.model), "memeray, int8": ours(arguments.model, precision="int8")}
+    sides["memeray"] = ours(arguments.model)
+    if Compute.find("int8").int8:
+        sides["memeray, int8"] = ours(arguments.model, precision="int8")
     sides |= {"memeray, exported": ours(arguments.exported)} | served
 
     for size, rounds in ((arguments.batch_size, arguments.batches), (1, 15)):

@@ -153,7 +153,9 @@ def show(name, rounds):
     ratios = sorted(theirs[0] / ours[0] for theirs, ours in rounds)
     theirs, ours = map(described, zip(*rounds, strict=True))
     spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" * (len(ratios) > 1)
-    print(f"{name}: {ours}; baseline: {theirs}; ratio {statistics.median(ratios):.2f}{spread}")
+    is_behind = any(theirs[1] and theirs[1] < ours[1] - AS_GOOD_WITHIN for theirs, ours in rounds)
+    note = ", though the baseline never got as good" * is_behind
+    print(f"{name}: {ours}; baseline: {theirs}; ratio {statistics.median(ratios):.2f}{spread}{note}")
 
 
 def parse():
@@ -161,7 +163,7 @@ def parse():
     parser.add_argument("work", choices=WORKS)
     parser.add_argument("--data", required=True, type=os.path.abspath, help="a folder, with two classes")
     parser.add_argument("--vilt", default="dandelin/vilt-b32-mlm")
-    parser.add_argument("--model", help="for predict: the folder of a dual encoder's student")
+    parser.add_argument("--model", help="for predict: the folder of a `siglip` student")
     parser.add_argument("--rows", type=int, help="draw this many")
     parser.add_argument("--held-out", type=int, help="and this many held-out rows, in place of their share")
     parser.add_argument("--seed", type=int, default=0, help="of that draw")
@@ -191,7 +193,7 @@ def main():
                 folders = (Path(outputs, str(number)) for number in itertools.count())
 
                 def ours(settings="", folders=folders):
-                    length = f"student.epochs={arguments.epochs}" * bool(arguments.epochs)
+                    length = f"student.epochs={arguments.epochs} student.max_steps=null" * bool(arguments.epochs)
                     command = words(f"{work.memeray} {length} {settings} --json --store {{store}}", next(folders))
                     return [sys.executable, "-m", "memeray", *command, "--data", *data]
 

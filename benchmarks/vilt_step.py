@@ -141,8 +141,12 @@ SIDES = {
     "int8": (Memeray, {"precision": "int8"}),
     "patch-drop": (Memeray, {"patch_drop": 0.5}),
 }
-# These change nothing there.
-LEFT_OUT = {("dapt", "int8"), ("inference", "patch-drop")}
+
+
+def changes_nothing(work, name):
+    if name == "int8":
+        return work == "dapt" or not Compute.find("int8").int8
+    return (work, name) == ("inference", "patch-drop")
 
 
 def serve(name, work, folder, pipe):
@@ -174,8 +178,8 @@ def product_rate():
 
 
 def operations(examples, config):
-    """In the products of one forward pass through every block, without padding."""
-    width, blocks = config.hidden_size, config.num_hidden_layers
+    """In the products that one forward pass needs: no padding, and only attention in the last block."""
+    width, blocks = config.hidden_size, config.num_hidden_layers - 0.75
     tokens = np.array([len(own["tokens"]) + 1 + own["pixels"][..., 0].size // config.patch_size**2 for own in examples])
     return blocks * (tokens * 4 * width * (2 * width + config.intermediate_size + tokens)).sum()
 
@@ -237,7 +241,7 @@ def main():
     print("| work | side | memes/s | ratio (range) | peak GB | share of the GFLOP/s | warm-up, s |")
     print("|---" * 7 + "|")
     for work in arguments.work:
-        compare(work, [name for name in arguments.sides if (work, name) not in LEFT_OUT], folder, batches)
+        compare(work, [name for name in arguments.sides if not changes_nothing(work, name)], folder, batches)
 
 
 if __name__ == "__main__":

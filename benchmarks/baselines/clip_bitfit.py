@@ -3,7 +3,7 @@
 import math
 
 import torch
-from clip_scores import SIGLIP, Clip
+from clip_scores import Clip, siglip
 from common import bitfit, quality, report_held_out, split, start
 from machine import DEVICE
 from torch import nn
@@ -12,7 +12,7 @@ from transformers import get_linear_schedule_with_warmup
 
 arguments, rows = start(epochs=4)
 torch.manual_seed(0)
-clip, train = Clip(SIGLIP, arguments.compile), split(rows, "train")
+clip, train = Clip(siglip(), arguments.compile), split(rows, "train")
 head = nn.Sequential(nn.Dropout(0.5), nn.Linear(2 * 768, 256), nn.GELU(), nn.Linear(256, 2)).to(DEVICE)
 model = nn.ModuleList([bitfit(clip.model), head])
 tuned = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -1,17 +1,24 @@
 """A plain open_clip loop, from picture files to embeddings."""
 
+from pathlib import Path
+
 import open_clip
 import torch
 from common import picture, start
+from huggingface_hub import hf_hub_download
 from machine import BF16, DEVICE, DTYPE, LOADERS, ON_CPU
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-SIGLIP = "hf-hub:timm/ViT-B-16-SigLIP"
+
+def siglip():
+    """Its folder in the hub's cache, where the tokenizer is found without the network."""
+    return Path(hf_hub_download("timm/ViT-B-16-SigLIP", "open_clip_config.json")).parent
 
 
 class Clip:
-    def __init__(self, name, compiles):
+    def __init__(self, folder, compiles):
+        name = f"local-dir:{folder}"
         model, _, self.transform = open_clip.create_model_and_transforms(name, device=DEVICE)
         self.model, self.tokenizer = model.eval(), open_clip.get_tokenizer(name)
         for module in model.modules():
@@ -41,6 +48,6 @@ class Clip:
 
 if __name__ == "__main__":
     arguments, rows = start(backbone="")
-    clip = Clip(f"local-dir:{arguments.backbone}", arguments.compile)
+    clip = Clip(arguments.backbone, arguments.compile)
     clip.model.to(DTYPE)
     torch.save(clip.embed(rows), arguments.out / "embeddings.pt")

@@ -15,11 +15,13 @@ def write_shard(file, rows):
     for row in rows:
         try:
             content = row.pop("file").read_bytes()
-            Image.open(io.BytesIO(content)).load()
+            picture = Image.open(io.BytesIO(content))
+            picture.draft(None, (1, 1))
+            picture.load()
         except OSError:
             continue
         kept.append(row | {"image": content, "sha256": hashlib.sha256(content).hexdigest()})
-    pq.write_table(pa.Table.from_pylist(kept), file, compression="none", use_dictionary=False)
+    pq.write_table(pa.Table.from_pylist(kept), file, compression="none", use_dictionary=False, write_statistics=False)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import torch
-from clip_scores import SIGLIP, Clip
+from clip_scores import Clip, siglip
 from common import split, start
 from machine import DEVICE, DTYPE
 from sklearn.linear_model import LogisticRegression
@@ -28,7 +28,7 @@ def sentences(texts):
 
 
 arguments, rows = start()
-rows, clip = split(rows, "train", "val"), Clip(SIGLIP, arguments.compile)
+rows, clip = split(rows, "train", "val"), Clip(siglip(), arguments.compile)
 clip.model.to(DTYPE)
 both, text = clip.embed(rows).cpu().numpy(), sentences([row["text"] for row in rows])
 members = (LogisticRegression(C=0.005), both), (LogisticRegression(), text), (KNeighborsClassifier(20), both)
