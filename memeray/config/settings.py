@@ -26,6 +26,8 @@ ROLE_KEYS = ("data.holdout", "data.fold", "data.label_share", "data.label_noise"
 """They decide each row's role and label."""
 DATA_NAMES = ("data.source", "data.images", "dapt.data", "teacher.soft_labels", "distill.unlabelled")
 MODEL_NAMES = ("student.backbone", "student.start_from", "teacher.backbone", "teacher.text_encoder")
+# So that a store keeps its DAPT and its students when an option that they did not use is added.
+_KEYED_ONLY_WHEN_SET = ("dapt.patch_drop", "student.patch_drop")
 _NAMES = {*DATA_NAMES, *MODEL_NAMES}
 
 
@@ -278,7 +280,8 @@ class Settings(Section):
 
     def pick(self, *keys: str) -> dict[str, Any]:
         """These settings, or whole sections, by dotted key: what an artifact's key covers."""
-        return {key: value for key, value in self._under(keys).items() if key not in _NAMES}
+        picked = {key: value for key, value in self._under(keys).items() if key not in _NAMES}
+        return {key: value for key, value in picked.items() if value or key not in _KEYED_ONLY_WHEN_SET}
 
     def names(self, *keys: str) -> dict[str, Any]:
         """What `pick` leaves out: the names of data and models, which count by their content."""

@@ -1,6 +1,7 @@
 """Picture files to the pixels that a person sees."""
 
 import io
+import re
 import warnings
 
 import numpy as np
@@ -12,6 +13,8 @@ MAX_PIXELS = 80_000_000
 # Pillow's other readers include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic")
+# libjpeg does not scale such a JPEG, and would write whole rows into a buffer made for a draft's.
+_LOSSLESS_FRAME = re.compile(b"\xff[\xc3\xc7\xcb\xcf]")
 _TOO_LARGE = f"the picture has more than the limit of {MAX_PIXELS:,} pixels"
 
 # Odd metadata is common and harmless. Set once, as `catch_warnings` is not safe across threads.
@@ -35,7 +38,7 @@ def decode_picture(content: bytes | None, least_size: tuple[int, int] | None = N
         picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if picture.width * picture.height > MAX_PIXELS:
             raise RowError(_TOO_LARGE)
-        if least_size:
+        if least_size and not _LOSSLESS_FRAME.search(content):
             picture.draft(None, least_size)
         ImageOps.exif_transpose(picture, in_place=True)
         return _to_rgb(picture)

@@ -20,6 +20,7 @@ from memeray.models.linear import pack_when_frozen
 from memeray.models.towers import image_tower, shorten_text, text_tower
 
 _PATCHES_IN_CACHE, _LEAST_ROWS = 1600, 4
+_USUAL_PATCH = (16, 16)
 _RANDOM_FILLS = ("uniform_", "normal_", "kaiming_uniform_", "erfinv_")
 
 
@@ -127,8 +128,8 @@ class DualEncoder(Backbone):
 
 
 def _count_patches(visual: Any) -> int:
-    first = next(layer for layer in visual.modules() if isinstance(layer, nn.Conv2d))
-    return max(1, int(np.prod(np.floor_divide(visual.image_size, first.stride))))
+    stride = next((layer.stride for layer in visual.modules() if isinstance(layer, nn.Conv2d)), _USUAL_PATCH)
+    return max(1, int(np.prod(np.floor_divide(visual.image_size, stride))))
 
 
 def _rows(examples: list[Example], image: Tensor, text: Tensor) -> list[Example]:

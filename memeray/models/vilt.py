@@ -159,7 +159,7 @@ def _products(block: Any) -> list[list[nn.Module]]:
 def attention_inputs(block: Any, hidden: Tensor) -> Tensor:
     """Queries, keys and values [..., 3, heads, head width]."""
     attention = block.attention.attention
-    qkv = linear(block.layernorm_before(hidden), attention.query, attention.key, attention.value)
+    qkv = linear(block.layernorm_before(hidden), *_products(block)[0])
     return qkv.unflatten(-1, (3, attention.num_attention_heads, attention.attention_head_size))
 
 
@@ -168,7 +168,6 @@ def _attention(block: Any, hidden: Tensor, packing: Packing) -> Tensor:
 
 
 def feed_forward(block: Any, hidden: Tensor, context: Tensor) -> Tensor:
-    hidden = hidden + linear(context, block.attention.output.dense)
-    return hidden + linear(
-        linear(block.layernorm_after(hidden), block.intermediate.dense, gelu=True), block.output.dense
-    )
+    _, mixing, widening, narrowing = _products(block)
+    hidden = hidden + linear(context, *mixing)
+    return hidden + linear(linear(block.layernorm_after(hidden), *widening, gelu=True), *narrowing)

@@ -86,7 +86,7 @@ class _Caller:
 
 
 def map_shards(work: Work, shards: Sequence[str], settings: Cluster, take: Take) -> None:
-    """Each shard is taken once, as it finishes."""
+    """Each shard is taken once, while later ones are under way."""
     if work.suits_threads and is_embedded():
         _on_threads(work.make(), shards, take)
     else:

@@ -81,7 +81,7 @@ class _Alone:
 
 
 class TrainingFailed(Exception):
-    """Ray Train's own error, without the seconds that it takes to import."""
+    """A worker raised an error. Ray Train's class for that takes seconds to import."""
 
 
 def train(training: Training, settings: Cluster, report: Report, most_workers: int | None = None) -> dict[str, Any]:
@@ -103,6 +103,8 @@ def _alone(training: Training, resources: Resources, post: Post) -> dict[str, An
     worker: Any = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(_Alone).remote()
     try:
         return ray.get(worker.attempt.remote(training, resources, post))
+    except ray.exceptions.RayTaskError as error:
+        raise TrainingFailed(str(error)) from error
     finally:
         ray.kill(worker)
 
