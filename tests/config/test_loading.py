@@ -72,3 +72,10 @@ def test_the_manual_lists_every_setting():
     manual = (CHECKOUT / "docs/settings.md").read_text()
     listed = set(re.findall(r"^\| `([\w.*]+)`", manual, re.MULTILINE))
     assert [key for key, _ in fields() if not {key, f"*.{key.rpartition('.')[2]}"} & listed] == []
+
+
+@pytest.mark.parametrize("stage", ["dapt", "student"])
+def test_patch_dropping_enters_a_key_only_when_it_is_on(stage):
+    key = f"{stage}.patch_drop"
+    assert key not in load_settings("paper").pick(stage)
+    assert load_settings("paper", None, [f"{key}=0.5"]).pick(stage)[key] == 0.5

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -71,3 +73,14 @@ def test_the_quick_check_refuses_exactly_the_jpegs_that_cannot_be_decoded(progre
         content[generator.integers(len(content))] = generator.choice([255, generator.integers(256)])
         outcomes.add((passes(check_picture, content), passes(decode_picture, content)))
     assert outcomes == {(True, True), (False, False)}
+
+
+def test_a_lossless_jpeg_passes_the_check():
+    def segment(marker, body):
+        return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
+
+    frame = segment(0xC3, struct.pack(">BHHB", 8, 64, 64, 1) + b"\x01\x11\x00")
+    table, scan = segment(0xC4, b"\x00\x01" + bytes(16)), segment(0xDA, b"\x01\x01\x00\x01\x00\x00")
+    content = b"\xff\xd8" + frame + table + scan + bytes(64 * 64 // 8) + b"\xff\xd9"
+    check_picture(content)
+    assert decode_picture(content).getcolors() == [(64 * 64, (128, 128, 128))]

@@ -14,6 +14,7 @@ from memeray.runtime.feed import RayFeed
 from memeray.runtime.planning import Resources, count_parallel_trials, plan_decoding, plan_resources
 from memeray.runtime.process import in_background
 from memeray.runtime.room import await_room
+from memeray.runtime.train import train
 from memeray.store.location import Location
 from tests.helpers import ask_children
 
@@ -125,3 +126,16 @@ def test_a_users_mistake_in_a_task_reaches_the_driver_as_it_is(embedded_ray, sui
 
     with pytest.raises(UserError, match=r"^Name another folder\.$"):
         map_shards(Work(make_work, suits_threads=suits_threads), ["only"], Cluster(), print)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_lone_worker_starts_again_after_an_error_or_its_death(embedded_ray, tmp_path, dies):
+    def training(report):
+        if not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            if dies:
+                os._exit(1)
+            raise ConnectionError
+        return {"steps": 3}
+
+    assert train(training, Cluster(), print)["steps"] == 3

@@ -64,3 +64,9 @@ def test_distillation_is_compared_with_the_arm_that_has_all_else():
     assert findings({"bitfit": runs(5)}, ["bitfit"], True)["table"][0]["f1"]["high"] == 1
     assert findings({arm: every[arm] for arm in ("bitfit", "gated")}, list(every), True)["answer"] == ""
     assert titles(load_settings("paper", "memes", ["ablate.arms=[bitfit,gated]"]))["gated"].startswith("+ DAPT + dist")
+
+
+def test_full_fine_tuning_sees_every_patch():
+    given = load_settings("siglip", "memes", ["student.patch_drop=0.5"])
+    dropped = {arm: changed(given, values).student.patch_drop for arm, values in arms(given).items()}
+    assert dropped == {"full": 0, "bitfit": 0.5, "ungated": 0.5, "gated": 0.5}
