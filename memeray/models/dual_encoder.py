@@ -1,11 +1,13 @@
 """An open_clip model as a backbone: a picture tower and a text tower, whose embeddings the head fuses."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import open_clip
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -67,17 +69,14 @@ class DualEncoder(Backbone):
     def precompute(self, examples: list[Example]) -> list[Example]:
         if self.top_blocks is None:
             return examples
+        pictures, texts, dtype = self.clip.encode_image, self.clip.encode_text, torch.float32
+        if self.top_blocks:
+            towers, dtype = (image_tower(self.clip), text_tower(self.clip)), self.stored_dtype
+            pictures, texts = (partial(tower.below, top_blocks=self.top_blocks) for tower in towers)
+        # The texts are shorter, and in passes as small their products would be a tenth slower.
         parts = in_batches(examples, self.rows_at_once(len(examples)))
-        return [row for part in parts for row in self._below(part, self.top_blocks)]
-
-    def _below(self, examples: list[Example], top_blocks: int) -> list[Example]:
-        pixels, tokens = self._pixels(examples), self._tokens(examples)
-        if top_blocks == 0:
-            image, text = self.clip.encode_image(pixels).float(), self.clip.encode_text(tokens).float()
-        else:
-            image = image_tower(self.clip).below(pixels, top_blocks).to(self.stored_dtype)
-            text = text_tower(self.clip).below(tokens, top_blocks).to(self.stored_dtype)
-        return _rows(examples, image, text)
+        image = torch.cat([pictures(self._pixels(part)) for part in parts])
+        return _rows(examples, image.to(dtype), texts(self._tokens(examples)).to(dtype))
 
     def embeddings(self, examples: list[Example]) -> list[Example]:
         return _rows(examples, *(own.float() for own in self._embed(examples)))
