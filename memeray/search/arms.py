@@ -33,7 +33,7 @@ def chain(settings: Settings) -> dict[str, Values]:
     distill = settings.distill
     plain = NO_DISTILLATION | {"student.start_from": None, "dapt.epochs": 0, "dapt.data": None}
     full = {"student.top_blocks": None, "student.learning_rate": settings.ablate.full_learning_rate}
-    found = {"full": plain | full | {"student.tuning": "full", "student.patch_drop": 0.0}}
+    found: dict[str, Values] = {"full": plain | full | {"student.tuning": "full", "student.patch_drop": 0.0}}
     found["bitfit"] = values = plain | {"student.tuning": "bitfit", "distill.unlabelled": None, "distill.tau": 0.0}
     for arm, keys in _STEPS.items():
         if settings.value(keys[0]) and (distill.weight or "distill.weight" not in keys):
