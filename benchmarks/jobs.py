@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import psutil
-from turns import ALLOCATOR, Runner, family, for_each, take_turns
+from turns import ALLOCATOR, Runner, end_family, take_turns
 
 from memeray.config.settings import Data
 from memeray.data.recognise import open_source
@@ -94,7 +94,7 @@ def ray_head():
             sys.exit("Ray did not start.")
         yield head, [PROGRAMS / "ray", "job", "submit", f"--address=http://127.0.0.1:{dashboard}", "--"]
     finally:
-        for_each(family(head), psutil.Process.kill)
+        end_family(head)
 
 
 def printed(runner):

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from turns import family, for_each, memory
+from turns import end_family, family, memory
 
 import memeray
 from memeray.data.recognise import open_source
@@ -53,7 +53,7 @@ def served(model, store):
             time.sleep(0.5)
         yield address, server
     finally:
-        for_each(family(server), psutil.Process.kill)
+        end_family(server)
 
 
 def post(address, content):

@@ -31,6 +31,10 @@ def for_each(processes, action):
     return answers
 
 
+def end_family(process):
+    for_each(family(process), psutil.Process.kill)
+
+
 def memory(processes):
     """Their proportional set size, in GB."""
     return sum(for_each(processes, lambda process: process.memory_full_info().pss)) / 1e9
@@ -61,7 +65,7 @@ class Runner:
 
     def stop(self):
         if self.process and not self.is_done:
-            for_each(family(self.process), psutil.Process.kill)
+            end_family(self.process)
             self._resume()
         self.is_done = True
 

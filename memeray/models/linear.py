@@ -14,7 +14,7 @@ from memeray.models.packed import PackedMatrix, can_pack
 
 
 class _Packed:
-    def __init__(self, weights: list[Tensor], in_int8: bool) -> None:
+    def __init__(self, weights: Sequence[Tensor], in_int8: bool) -> None:
         self.weights = weights
         fits = all(size % ROTATED_TOGETHER == 0 for size in weights[0].shape)
         self.kind = Int8Matrix if in_int8 and fits else PackedMatrix
@@ -36,7 +36,7 @@ def linear(inputs: Tensor, *layers: nn.Module, gelu: bool = False) -> Tensor:
     """The outputs of `layers` side by side, from one product, then GELU if asked."""
     weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
     bias = None if biases[0] is None else _joined(biases)
-    if (packed := _packing_of(layers)) is None:
+    if (packed := _packing_of(layers[0], weights)) is None:
         outputs = F.linear(inputs, _joined(weights), bias)
     else:
         inputs, bias = inputs.to(weights[0].dtype), None if bias is None else bias.to(weights[0].dtype)
@@ -46,9 +46,9 @@ def linear(inputs: Tensor, *layers: nn.Module, gelu: bool = False) -> Tensor:
     return F.gelu(outputs) if gelu else outputs
 
 
-def pack_for_training(*layers: nn.Module) -> None:
+def pack_for_training(*layers: Any) -> None:
     """Made among a step's activations, the copies would leave holes between them that cost 0.4 GB."""
-    if torch.is_grad_enabled() and (packed := _packing_of(layers)):
+    if torch.is_grad_enabled() and (packed := _packing_of(layers[0], [layer.weight for layer in layers])):
         _ = packed.forward, packed.backward
 
 
@@ -75,13 +75,12 @@ def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     return (layer.weight, layer.bias) if isinstance(layer, nn.Linear) else (layer.in_proj_weight, layer.in_proj_bias)
 
 
-def _packing_of(layers: Sequence[nn.Module]) -> _Packed | None:
-    weights = [_weight_and_bias(layer)[0] for layer in layers]
+def _packing_of(first: nn.Module, weights: Sequence[Tensor]) -> _Packed | None:
     if weights[0].requires_grad or not weights[0].is_cpu or not can_pack(weights[0].dtype):
         return None
-    if layers[0] not in _packed:
-        _packed[layers[0]] = _Packed(weights, layers[0] in _in_int8)
-    return _packed[layers[0]]
+    if first not in _packed:
+        _packed[first] = _Packed(weights, first in _in_int8)
+    return _packed[first]
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -54,11 +54,11 @@ class RayFeed:
                 window = ahead.result()
                 if following:
                     ahead = reader.submit(self._read, following)
-                yield from map(parse_documents, window)
+                yield from window
 
-    def _read(self, batches: list[np.ndarray]) -> Iterable[list[bytes]]:
+    def _read(self, batches: list[np.ndarray]) -> Iterable[list[Example]]:
         if not Location(self.examples.index["file"].iloc[0]).is_remote:
-            return [read_documents(self.examples.ranges(batch)) for batch in batches]
+            return list(self.examples(batches))
         import ray.data
 
         configure_ray_data()
@@ -79,4 +79,4 @@ class RayFeed:
         except ray.exceptions.RayTaskError:
             # Read here, a damaged file or a refusal raises its own clear error, and a passing fault none.
             blocks = [_read_batches(pa.Table.from_pylist(plan))]
-        return (documents.as_py() for block in blocks for documents in block["documents"])
+        return (parse_documents(documents.as_py()) for block in blocks for documents in block["documents"])

@@ -25,7 +25,7 @@ def _needing_space(path: str | Path) -> Iterator[None]:
 
 def stat(path: str, name: str = "") -> Entry | None:
     with suppress(FileNotFoundError, NotADirectoryError):
-        if S_ISREG((found := Path(path).stat()).st_mode):
+        if S_ISREG((found := os.stat(path)).st_mode):  # noqa: PTH116  Making a `Path` takes twice as long.
             return Entry(name, found.st_size, found.st_mtime, found.st_mtime_ns)
     return None
 

@@ -26,6 +26,7 @@ from tests.helpers import mixed_memes
 
 MEMES = mixed_memes(14)
 CPU = torch.device("cpu")
+needs_vnni = pytest.mark.skipif(not Compute.find("int8", CPU).int8, reason="int8 needs VNNI")
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +88,9 @@ def test_dapt_loss_and_gradients_equal_eq_7_on_transformers(vilt_folder, example
     assert not trainable(ours.vilt.pooler)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bf16", 0.05), ("int8", 0.08)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-5), ("bf16", 0.05), pytest.param("int8", 0.08, marks=needs_vnni)]
+)
 def test_a_score_does_not_depend_on_its_batch(vilt_folder, examples, precision, tolerance):
     compute, exact = Compute.find(precision, CPU), Vilt(vilt_folder)(examples)
     model = compute.place(Vilt(vilt_folder).requires_grad_(False))
@@ -97,7 +100,7 @@ def test_a_score_does_not_depend_on_its_batch(vilt_folder, examples, precision, 
             torch.testing.assert_close(features.float(), exact, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("rounded", ["bf16", "int8"])
+@pytest.mark.parametrize("rounded", ["bf16", pytest.param("int8", marks=needs_vnni)])
 def test_rounded_gradients_follow_float32s(vilt_folder, examples, rounded):
     gradients = []
     for precision in ("float32", rounded):
