@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-nodes test-faults lint install
+.PHONY: demo test test-nodes test-faults test-gpu lint install
 
 demo: install
 	$(BIN)/memeray run --recipe demo
@@ -12,6 +12,9 @@ test: install
 # These start several Ray nodes, so they run cut off from the network. That needs Linux and root.
 test-nodes test-faults: test-%: install
 	unshare --net --mount sh -c 'ip link set lo up && $(BIN)/pytest -m $* tests/cluster'
+
+test-gpu: install
+	$(BIN)/pytest -m gpu tests/gpu
 
 lint: install
 	$(BIN)/ruff check .

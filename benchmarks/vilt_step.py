@@ -2,13 +2,14 @@
 
     python benchmarks/vilt_step.py --data HARMEME --backbone VILT_FOLDER
 
-Each side runs in a process of its own, so that peak memory is its own, and they take turns batch by batch. All get the
-same memes, masks, threads, allocator settings and fused AdamW. No timed batch was seen before. Ratios are to the
-quickest of Transformers' sides. It uses a GPU where there is one, and bf16 where there are instructions for it.
-Every side at once needs about 25 GB.
+Each side runs in a process of its own, so that peak memory is its own, and they take turns: of one batch on a CPU, and
+of ten on a GPU. All get the same memes, masks, threads, allocator settings and fused AdamW. No timed batch was seen
+before. Ratios are to the quickest of Transformers' sides. It uses a GPU where there is one, and bf16 where there are
+instructions for it. Every side at once needs about 25 GB.
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import resource
@@ -35,18 +36,21 @@ from memeray.training.objectives import Batch, MaskedWords, mask_words
 
 # The passes through each matrix: forward, back to its inputs, and back to itself.
 WORKS = {"bitfit": 2, "inference": 1, "dapt": 3}
-WARM_UP_BATCHES = 2
+WARM_UP_TURNS = 2
+ON_GPU = torch.cuda.is_available()
+BATCHES_A_TURN = 10 if ON_GPU else 1
 
 
 def padded(examples, device):
     """What ViLT's processor gives with `padding=True`."""
     tokens = [torch.from_numpy(example["tokens"]).long() for example in examples]
     height, width = np.max([example["pixels"].shape[:2] for example in examples], axis=0)
-    pixels = torch.zeros(len(examples), 3, height, width)
-    pixel_mask = torch.zeros(len(examples), height, width, dtype=torch.long)
+    pixels = torch.zeros(len(examples), 3, height, width, device=device)
+    pixel_mask = torch.zeros(len(examples), height, width, dtype=torch.long, device=device)
     for row, example in enumerate(examples):
         own_height, own_width, _ = example["pixels"].shape
-        pixels[row, :, :own_height, :own_width] = torch.from_numpy(example["pixels"]).permute(2, 0, 1) / 127.5 - 1
+        own = torch.from_numpy(example["pixels"]).to(device)
+        pixels[row, :, :own_height, :own_width] = own.permute(2, 0, 1) / 127.5 - 1
         pixel_mask[row, :own_height, :own_width] = 1
     inputs = {
         "input_ids": nn.utils.rnn.pad_sequence(tokens, batch_first=True),
@@ -66,7 +70,8 @@ class Side:
 
     def __init__(self, work, model, compute):
         self.work, self.model, self.compute = work, model, compute
-        self.optimiser = torch.optim.AdamW(trainable(model).values(), lr=1e-5, fused=True)
+        self.parameters = list(trainable(model).values())
+        self.optimiser = torch.optim.AdamW(self.parameters, lr=1e-5, fused=True)
 
     def step(self, parts):
         for part in parts:
@@ -77,14 +82,13 @@ class Side:
             if self.work != "inference":
                 (output / len(parts)).backward()
         if self.work != "inference":
-            nn.utils.clip_grad_norm_(trainable(self.model).values(), 1.0)
+            nn.utils.clip_grad_norm_(self.parameters, 1.0)
             self.optimiser.step()
             self.optimiser.zero_grad()
-        output.sum().item()  # Waits for a GPU.
 
 
 class Baseline(Side):
-    def __init__(self, work, folder, compiles=False, passes=1):
+    def __init__(self, work, folder, compiles=False, records=False, passes=1):
         compute, self.mask_id, self.passes = Compute.find("auto"), mask_id(folder), passes
         backbone = (ViltForMaskedLM if work == "dapt" else ViltModel).from_pretrained(folder)
         model = nn.ModuleDict({"backbone": backbone})
@@ -95,6 +99,8 @@ class Baseline(Side):
         for module in model.modules() if compiles else ():
             if isinstance(module, GradientCheckpointingLayer):
                 module.compile(dynamic=True)
+        if records:
+            backbone.base_model.encoder.compile(dynamic=True, mode="reduce-overhead")
         super().__init__(work, model.to(compute.device).train(work != "inference"), compute)
 
     def prepare(self, examples):
@@ -111,6 +117,7 @@ class Baseline(Side):
         return inputs
 
     def output(self, inputs):
+        torch.compiler.cudagraph_mark_step_begin()
         output = self.model.backbone(**inputs)
         return output.loss if self.work == "dapt" else self.model.head(output.pooler_output)
 
@@ -137,6 +144,7 @@ SIDES = {
     "transformers": (Baseline, {}),
     "compiled": (Baseline, {"compiles": True}),
     "compiled-halves": (Baseline, {"compiles": True, "passes": 2}),
+    "cuda-graphs": (Baseline, {"records": True}),
     "memeray": (Memeray, {}),
     "int8": (Memeray, {"precision": "int8"}),
     "patch-drop": (Memeray, {"patch_drop": 0.5}),
@@ -146,7 +154,7 @@ SIDES = {
 def changes_nothing(work, name):
     if name == "int8":
         return work == "dapt" or not Compute.find("int8").int8
-    return (work, name) == ("inference", "patch-drop")
+    return (work, name) == ("inference", "patch-drop") or (name == "cuda-graphs" and not ON_GPU)
 
 
 def serve(name, work, folder, pipe):
@@ -156,13 +164,25 @@ def serve(name, work, folder, pipe):
     kind, options = SIDES[name]
     side = kind(work, folder, **options)
     pipe.send("ready")
-    while examples := pipe.recv():
-        parts = side.prepare(examples)
-        start = time.perf_counter()
-        side.step(parts)
-        pipe.send(time.perf_counter() - start)
-    on_gpu = side.compute.device.type == "cuda"
-    pipe.send(torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+    waiting = 0
+    while turn := pipe.recv():
+        held = torch.cuda.memory_allocated()
+        prepared = list(map(side.prepare, turn))
+        waiting = max(waiting, (torch.cuda.memory_allocated() - held) * (1 - 1 / len(turn)))
+        start = clock()
+        for parts in prepared:
+            side.step(parts)
+        pipe.send(clock() - start)
+        del prepared
+    # What CUDA graphs hold counts as reserved, not as allocated. A turn's later batches would not be on the GPU yet.
+    peak = torch.cuda.max_memory_reserved() - waiting
+    pipe.send(peak if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+
+
+def clock():
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def product_rate():
@@ -171,9 +191,9 @@ def product_rate():
     side = 2048 if compute.device.type == "cpu" else 8192
     matrix, times = torch.randn(side, side, device=compute.device, dtype=compute.dtype), []
     for _ in range(6):
-        start = time.perf_counter()
-        F.linear(matrix, matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
+        start = clock()
+        F.linear(matrix, matrix)
+        times.append(clock() - start)
     return 2 * side**3 / np.median(times[1:])
 
 
@@ -184,7 +204,7 @@ def operations(examples, config):
     return blocks * (tokens * 4 * width * (2 * width + config.intermediate_size + tokens)).sum()
 
 
-def compare(work, names, folder, batches):
+def compare(work, names, folder, turns):
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
     for name in names:
@@ -199,21 +219,22 @@ def compare(work, names, folder, batches):
     def ask(message):
         return [pipe.send(message) or pipe.recv() for pipe in pipes]
 
-    seconds, rates = map(np.array, zip(*((ask(batch), product_rate()) for batch in batches), strict=True))
+    seconds, rates = map(np.array, zip(*((ask(turn), product_rate()) for turn in turns), strict=True))
     memory = np.array(ask(None)) / 2**30
     for process in processes:
         process.join()
-    timed, config = seconds[WARM_UP_BATCHES:].T, ViltConfig.from_pretrained(folder)
-    ideal = (WORKS[work] * np.array([operations(batch, config) for batch in batches]) / rates)[WARM_UP_BATCHES:]
+    timed, config = seconds[WARM_UP_TURNS:].T, ViltConfig.from_pretrained(folder)
+    needed = np.array([sum(operations(batch, config) for batch in turn) for turn in turns])
+    ideal = (WORKS[work] * needed / rates)[WARM_UP_TURNS:]
     baseline = min((own for name, own in zip(names, timed, strict=True) if SIDES[name][0] is Baseline), key=np.median)
     for name, own, peak, total in zip(names, timed, memory, seconds.sum(0), strict=True):
         ratios, step = baseline / own, np.median(own)
         does_less = SIDES[name][0] is Memeray and SIDES[name][1]
         share = "" if does_less else f"{np.median(ideal / own):.0%} of {np.median(rates) / 1e9:.0f}"
         print(
-            f"| {work} | {name} | {len(batches[0]) / step:.1f} "
+            f"| {work} | {name} | {sum(map(len, turns[0])) / step:.1f} "
             f"| {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}) | {peak:.2f} "
-            f"| {share} | {total - step * len(batches):.0f} |",
+            f"| {share} | {total - step * len(turns):.0f} |",
             flush=True,
         )
 
@@ -222,7 +243,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True)
     parser.add_argument("--backbone", default="dandelin/vilt-b32-mlm")
-    parser.add_argument("--batches", type=int, default=12)
+    parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
@@ -231,17 +252,21 @@ def main():
 
     folder = find_pretrained(arguments.backbone, TRANSFORMERS, "--backbone").folder()
     source, preprocess = open_source(arguments.data), ViltPreprocessor(folder, 256)
-    records = np.random.default_rng(arguments.seed).permutation(list(source.records()))
-    examples = (preprocess(load_meme(source.files, record)) for record in records)
-    with_words = (example for example in examples if example["maskable"].any())
-    count = WARM_UP_BATCHES + arguments.batches
+    records, generator = list(source.records()), np.random.default_rng(arguments.seed)
+    example = functools.cache(lambda number: preprocess(load_meme(source.files, records[number])))
+    # Past the data's size its memes come again, in other batches.
+    examples = (example(number) for _ in itertools.count() for number in generator.permutation(len(records)))
+    with_words = (own for own in examples if own["maskable"].any())
+    count = (WARM_UP_TURNS + arguments.turns) * BATCHES_A_TURN
     batches = [list(itertools.islice(with_words, arguments.batch_size)) for _ in range(count)]
 
-    print(f"{Compute.find('bf16').device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+    print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     print("| work | side | memes/s | ratio (range) | peak GB | share of the GFLOP/s | warm-up, s |")
     print("|---" * 7 + "|")
     for work in arguments.work:
-        compare(work, [name for name in arguments.sides if not changes_nothing(work, name)], folder, batches)
+        names = [name for name in arguments.sides if not changes_nothing(work, name)]
+        compare(work, names, folder, in_batches(batches, BATCHES_A_TURN))
 
 
 if __name__ == "__main__":

@@ -39,10 +39,11 @@ def pytest_configure(config):
         DO_NOT_TRACK="1",
         HF_HUB_DISABLE_TELEMETRY="1",
         HF_HUB_OFFLINE="1",
-        CUDA_VISIBLE_DEVICES="",
         GLOO_SOCKET_IFNAME="lo" if Path("/sys/class/net/lo").exists() else "lo0",
         PYTHONPATH=str(config.rootpath),
     )
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

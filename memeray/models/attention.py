@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from memeray.models.arrays import from_array
 
 
 class Packing:
@@ -18,20 +21,40 @@ class Packing:
         self.mask = mask
         self.runs = [(len(list(equal)), length) for length, equal in itertools.groupby(lengths)]
         self.run_tokens = [count * length for count, length in self.runs]
-        self.lengths, self.device = lengths, device
+        self.lengths, self.longest, self.device = lengths, max(lengths), device
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Where each begins, and where the last ends."""
+        return from_array(np.cumsum([0, *self.lengths], dtype=np.int32), self.device)
 
     @cached_property
     def padded(self) -> tuple[Tensor, Tensor]:
         """Were they padded: which places [batch, longest] would hold a token, and their numbers."""
-        is_token = torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]
-        return is_token.to(self.device), is_token.flatten().nonzero()[:, 0].to(self.device)
+        is_token = np.arange(self.longest) < np.array(self.lengths)[:, None]
+        return from_array(is_token, self.device), from_array(np.flatnonzero(is_token), self.device)
 
 
 def attend(qkv: Tensor, packing: Packing) -> Tensor:
     """[tokens, 3, heads, head width] to [tokens, heads, head width]."""
-    # A GPU wants few large kernels. On a CPU, SDPA's bf16 kernel is several times slower than two products.
     with torch.autocast(qkv.device.type, enabled=False):
+        if len(packing.runs) > 1 and can_flash(qkv.device, qkv.dtype, qkv.shape[-1]):
+            return attend_unpadded(qkv, packing)
+        # A GPU wants few large kernels. On a CPU, SDPA's bf16 kernel is several times slower than two products.
         return attend_padded(qkv, packing) if qkv.is_cuda else _AttendByLength.apply(qkv, packing)
+
+
+@cache
+def can_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    if device.type != "cuda" or dtype != torch.bfloat16 or head_width % 8 or head_width > 128:
+        return False
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def attend_unpadded(qkv: Tensor, packing: Packing) -> Tensor:
+    """FlashAttention itself: what `varlen_attn` chooses changes with torch's version and with the card."""
+    places = (packing.offsets, packing.offsets, packing.longest, packing.longest)
+    return torch.ops.aten._flash_attention_forward(*qkv.unbind(1), *places, 0.0, False, False)[0]
 
 
 def attend_padded(qkv: Tensor, packing: Packing) -> Tensor:

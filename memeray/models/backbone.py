@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from memeray.data.preprocessing import Example
+from memeray.models.arrays import to_array
 from memeray.models.hub import descriptions
 
 
@@ -79,17 +80,3 @@ def save_tensors(file: Path, tensors: Mapping[str, Tensor], **metadata: str) -> 
     mode = file.stat().st_mode
     safetensors.torch.save_file(on_host, file, metadata={"format": "pt", **metadata})
     file.chmod(mode)
-
-
-def to_array(tensor: Tensor) -> np.ndarray:
-    """NumPy has no bf16, so its bits travel as int16."""
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
-
-
-def from_array(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array).to(device)
-    return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
-
-
-def stack(examples: Sequence[Example], name: str, device: torch.device) -> Tensor:
-    return from_array(np.stack([example[name] for example in examples]), device)

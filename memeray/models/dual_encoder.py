@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from memeray.data.examples import in_batches
 from memeray.data.preprocessing import Example, read_config
 from memeray.data.randomness import random_part
-from memeray.models.backbone import Backbone, stack, to_array
+from memeray.models.arrays import stack, to_array
+from memeray.models.backbone import Backbone
 from memeray.models.clip_layers import quicken
 from memeray.models.heads import side_by_side
 from memeray.models.hub import OPEN_CLIP

@@ -39,8 +39,10 @@ class ViltGraph(Graph):
         cut = cut.transpose(2, 3).reshape(batch, -1, 3 * patch**2).float() / 127.5 - 1
         patches = F.linear(cut, projection.weight.permute(0, 2, 3, 1).flatten(1), projection.bias)
         words = self.backbone.embed_words(tokens, torch.arange(tokens.shape[1]))
-        first = self.backbone.class_token().expand(batch, 1, -1)
-        hidden = torch.cat([words, first, patches + self.backbone.patch_places(grid)], dim=1)
+        first, square = self.backbone.picture_places()
+        square = square.view(1, int(len(square) ** 0.5), -1, self.width).permute(0, 3, 1, 2)
+        places = F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
+        hidden = torch.cat([words, first.expand(batch, 1, -1), patches + places], dim=1)
         hiding = F.pad((1 - mask).float(), (0, 1 + patches.shape[1]))[:, None, None] * -1e9
         for block in vilt.encoder.layer:
             query, key, value = attention_inputs(block, hidden).permute(2, 0, 3, 1, 4)

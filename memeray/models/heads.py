@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from memeray.config.settings import HeadKind
 from memeray.data.randomness import uniform
+from memeray.models.arrays import from_array
 
 # Text embeddings overfit sooner than picture embeddings, so they enter smaller. The head can still scale them up.
 _TEXT_SCALE = 0.5
@@ -27,7 +28,7 @@ def dropout(features: Tensor, seeds: np.ndarray | None, probability: float) -> T
     """Each row's mask comes from its own seed. Without seeds, as in scoring, nothing is dropped."""
     if seeds is None or not probability:
         return features
-    kept = torch.from_numpy(uniform(seeds, features.shape[-1]) >= probability).to(features.device)
+    kept = from_array(uniform(seeds, features.shape[-1]) >= probability, features.device)
     return features * kept / (1 - probability)
 
 
@@ -51,4 +52,13 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor, seeds: np.ndarray | None = None) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
-            return self.layers(dropout(features.float(), seeds, self.shape.dropout))
+            return self.logits(self.hidden(features, seeds))
+
+    def hidden(self, features: Tensor, seeds: np.ndarray | None = None) -> Tensor:
+        states = dropout(features.float(), seeds, self.shape.dropout)
+        for layer in list(self.layers)[:-1]:
+            states = layer(states)
+        return states
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.layers[-1](hidden)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from memeray.data.preprocessing import Example
 from memeray.data.roles import NO_FOLD
 from memeray.errors import check_format
-from memeray.models.backbone import stack
-from memeray.models.heads import Head, HeadShape, dropout, unit_scale
+from memeray.models.arrays import stack
+from memeray.models.heads import Head, HeadShape, unit_scale
 from memeray.models.neighbours import Bank, vote
 from memeray.store.location import Location
 
@@ -55,13 +55,13 @@ class MemberHead(nn.Module):
         self.head = Head(width, HeadShape("mlp", shape.classes, _HIDDEN_WIDTH, _DROPOUT))
 
     def forward(self, examples: Sequence[Example], seeds: np.ndarray | None = None) -> Tensor:
-        return self.head.layers[-1](self.hidden(examples, seeds))
+        return self.head.logits(self.hidden(examples, seeds))
 
     def hidden(self, examples: Sequence[Example], seeds: np.ndarray | None = None) -> Tensor:
         features, *others = (unit_scale(stack(examples, name, next(self.parameters()).device)) for name in self.reads)
         if others:
             features = unit_scale(self.maps[0](features)) * unit_scale(self.maps[1](*others))
-        return self.head.layers[1](self.head.layers[0](dropout(features, seeds, _DROPOUT)))
+        return self.head.hidden(features, seeds)
 
 
 def embedding_pairs(examples: Sequence[Example], names: list[str]) -> np.ndarray:

@@ -12,7 +12,8 @@ from transformers import AutoModel, AutoModelForMaskedLM
 
 from memeray.data.preprocessing import Example
 from memeray.errors import UserError
-from memeray.models.backbone import Backbone, from_array, stack, to_array
+from memeray.models.arrays import joined, stack, to_array
+from memeray.models.backbone import Backbone
 from memeray.models.hub import TRANSFORMERS
 from memeray.models.linear import pack_when_frozen
 from memeray.models.text_batches import Group, choose_attention, groups
@@ -130,8 +131,8 @@ class TextEncoder(_Text):
     @contextmanager
     def _only_top_blocks(self, examples: Sequence[Example], group: Group) -> Iterator[None]:
         """The encoder's own pass still makes the masks and the position biases, which differ from model to model."""
-        stored = np.concatenate([examples[place]["states"] for place in group.places])
-        blocks, states = self.encoder.get_submodule(self._stack), group.padded(from_array(stored, self.device).float())
+        stored = joined([examples[place]["states"] for place in group.places], self.device)
+        blocks, states = self.encoder.get_submodule(self._stack), group.padded(stored.float())
         self.encoder.set_submodule(self._stack, blocks[self._top[0] :])
         try:
             with blocks[self._top[0]].register_forward_pre_hook(lambda _, arguments: (states, *arguments[1:])):

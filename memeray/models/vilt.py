@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ from transformers.models.vilt.modeling_vilt import ViltMLMHead, ViltModel
 
 from memeray.data.preprocessing import Example
 from memeray.data.randomness import random_part
-from memeray.models.attention import Packing, attend
+from memeray.models.arrays import from_array, joined
+from memeray.models.attention import Packing, attend, can_flash
 from memeray.models.backbone import Backbone
 from memeray.models.hub import TRANSFORMERS
 from memeray.models.linear import linear, pack_for_training
+from memeray.models.patches import Patches, grid
+from memeray.models.replay import Blocks, Replay
 from memeray.models.vilt_weights import DECODER, WORD_EMBEDDINGS, assign, read_vilt_config, read_vilt_weights
 
 
@@ -44,32 +48,40 @@ class Vilt(Backbone):
 
     def encode(self, examples: Sequence[Example], wanted: Sequence[np.ndarray]) -> Tensor:
         """Final states [all wanted positions, width] at each example's `wanted` text positions, in the given order."""
-        for layers in itertools.chain.from_iterable(map(_products, self.vilt.encoder.layer)):
-            pack_for_training(*layers)
-        cut = list(map(self._cut, examples))
+        device, last = self.device, self.vilt.encoder.layer[-1]
+        if device.type == "cpu":
+            for layers in itertools.chain.from_iterable(map(_products, self.vilt.encoder.layer)):
+                pack_for_training(*layers)
+        patches = Patches(examples, self.patch)
         words = np.array([len(example["tokens"]) for example in examples])
-        patches = np.array([len(own) for own in cut])
-        lengths = words + 1 + patches
+        lengths = words + 1 + patches.counts
         order = np.argsort(lengths, kind="stable")
         starts = np.empty_like(lengths)
         starts[order] = np.cumsum(lengths[order]) - lengths[order]
 
         # Each sequence is its words, the picture's own class token, then its patches.
-        places = np.concatenate([_ranges(starts, words), starts + words, _ranges(starts + words + 1, patches)])
-        tokens = torch.cat([self._embed_captions(examples, words), *self._embed_pictures(examples, cut)])
-        hidden = tokens.index_select(0, self._tensor(np.argsort(places)))
+        places = np.concatenate([_ranges(starts, words), starts + words, _ranges(starts + words + 1, patches.counts)])
+        tokens = torch.cat([self._embed_captions(examples, words), *self._embed_pictures(patches)])
+        hidden = tokens.index_select(0, from_array(np.argsort(places), device))
 
-        packing = Packing(lengths[order].tolist(), self.device)
-        kept = self._tensor(np.concatenate([start + own for start, own in zip(starts, wanted, strict=True)]))
-        *blocks, last = self.vilt.encoder.layer
-        for block in blocks:
-            hidden = feed_forward(block, hidden, _attention(block, hidden, packing))
+        packing = Packing(lengths[order].tolist(), device)
+        kept = joined([start + own for start, own in zip(starts, wanted, strict=True)], device)
+        head_width = self.width // self.config.num_attention_heads
+        can_replay = can_flash(device, self.stored_dtype, head_width) and len(self.vilt.encoder.layer) > 1
+        hidden = (self._replay if can_replay else self._all_but_last_block())(hidden, packing)
         # Nothing reads the other tokens after the last attention, which saves three quarters of a block.
         context = _attention(last, hidden, packing)
-        return self.vilt.layernorm(feed_forward(last, hidden[kept], context[kept]))
+        return self.vilt.layernorm(feed_forward(last, hidden.index_select(0, kept), context.index_select(0, kept)))
+
+    def _all_but_last_block(self) -> Blocks:
+        return Blocks(self.vilt.encoder.layer[:-1], _block)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self._all_but_last_block(), self.width)
 
     def _with_fewer_patches(self, example: Example, seed: np.ndarray, dropped: float) -> Example:
-        return example | {"patches": random_part(seed, math.prod(self._grid(example)), 1 - dropped)}
+        return example | {"patches": random_part(seed, math.prod(grid(example, self.patch)), 1 - dropped)}
 
     def save(self, folder: Path, tuned: Mapping[str, Tensor]) -> None:
         original = read_vilt_weights(self.folder)
@@ -81,44 +93,22 @@ class Vilt(Backbone):
         words = text.word_embeddings(tokens) + text.token_type_embeddings.weight[0] + text.position_embeddings(places)
         return text.LayerNorm(words) + self.vilt.embeddings.token_type_embeddings.weight[0]
 
-    def class_token(self) -> Tensor:
-        """The picture's, [1, width]."""
-        return self.vilt.embeddings.cls_token[0] + self._picture_places()[0]
-
-    def patch_places(self, grid: tuple[int, int]) -> Tensor:
-        """What each patch of a picture of that many rows and columns has added to it, [patches, width]."""
-        learned = self._picture_places()[1:]
-        side = int(len(learned) ** 0.5)
-        square = learned.view(1, side, side, -1).permute(0, 3, 1, 2)
-        return F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
-
-    def _picture_places(self) -> Tensor:
-        return self.vilt.embeddings.position_embeddings[0] + self.vilt.embeddings.token_type_embeddings.weight[1]
+    def picture_places(self) -> tuple[Tensor, Tensor]:
+        """The picture's class token [1, width], and what a square grid of patches has added to it [cells, width]."""
+        embeddings = self.vilt.embeddings
+        places = embeddings.position_embeddings[0] + embeddings.token_type_embeddings.weight[1]
+        return embeddings.cls_token[0] + places[0], places[1:]
 
     def _embed_captions(self, examples: Sequence[Example], lengths: np.ndarray) -> Tensor:
-        tokens = np.concatenate([example["tokens"] for example in examples])
-        return self.embed_words(self._tensor(tokens), self._tensor(_ranges(np.zeros_like(lengths), lengths)))
+        tokens = joined([example["tokens"] for example in examples], self.device)
+        return self.embed_words(tokens, from_array(_ranges(np.zeros_like(lengths), lengths), tokens.device))
 
-    def _grid(self, example: Example) -> tuple[int, int]:
-        return example["pixels"].shape[0] // self.patch, example["pixels"].shape[1] // self.patch
-
-    def _cut(self, example: Example) -> np.ndarray:
-        """[patches, 3 × patch × patch] in 8 bits."""
-        (rows, columns), patch = self._grid(example), self.patch
-        cut = example["pixels"].reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
-        return cut.reshape(rows * columns, -1)[_kept(example)]
-
-    def _embed_pictures(self, examples: Sequence[Example], cut: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+    def _embed_pictures(self, patches: Patches) -> tuple[Tensor, Tensor]:
         """Class tokens [batch, width] and patches [all patches, width]."""
-        pixels = self._tensor(np.concatenate(cut)).float().div_(127.5).sub_(1)
-        projection = self.vilt.embeddings.patch_embeddings.projection
-        patches = F.linear(pixels, projection.weight.flatten(1), projection.bias)
-        resized = {grid: self.patch_places(grid) for grid in dict.fromkeys(map(self._grid, examples))}
-        places = torch.cat([resized[self._grid(example)][_kept(example)] for example in examples])
-        return self.class_token().expand(len(examples), -1), patches + places
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        pixels = patches.pixels(self.device).to(torch.float32, memory_format=torch.contiguous_format)
+        projection, (first, square) = self.vilt.embeddings.patch_embeddings.projection, self.picture_places()
+        embedded = F.linear(pixels.div_(127.5).sub_(1).flatten(1), projection.weight.flatten(1), projection.bias)
+        return first.expand(len(patches.counts), -1), embedded + patches.interpolated(square)
 
 
 class MaskedVilt(Vilt):
@@ -141,10 +131,6 @@ class MaskedVilt(Vilt):
         return self.mlm_score(self.encode(examples, masked))
 
 
-def _kept(example: Example) -> Any:
-    return example.get("patches", slice(None))
-
-
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` for each pair, joined."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
@@ -165,6 +151,10 @@ def attention_inputs(block: Any, hidden: Tensor) -> Tensor:
 
 def _attention(block: Any, hidden: Tensor, packing: Packing) -> Tensor:
     return attend(attention_inputs(block, hidden), packing).flatten(1)
+
+
+def _block(block: Any, hidden: Tensor, packing: Packing) -> Tensor:
+    return feed_forward(block, hidden, _attention(block, hidden, packing))
 
 
 def feed_forward(block: Any, hidden: Tensor, context: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from memeray.data.shards import row_hashes
 from memeray.errors import Divergence
 from memeray.evaluation.metrics import auroc
 from memeray.inference.calibration import margins
+from memeray.models.arrays import from_array
 from memeray.models.gate import gate
 from memeray.training import workers
 from memeray.training.checkpoint import Position
@@ -48,7 +49,7 @@ def score(model: nn.Module, task: Task, numbers: np.ndarray, site: Worksite) -> 
     places = in_batches(workers.own_share(np.arange(len(numbers))), site.micro_batch)
     with site.compute.scoring():
         for own, examples in zip(places, task.feed([numbers[own] for own in places]), strict=True):
-            logits[own.tolist()] = model(examples)
+            logits[from_array(own, logits.device)] = model(examples)
     if not workers.sum_over_workers(logits).isfinite().all():
         raise Divergence("Training diverged: the model's scores are not numbers. Lower the learning_rate.")
     return logits.cpu().numpy()

@@ -32,6 +32,6 @@ class Contrastive(Objective):
             torch.tensor(array, device=states.device)
             for array in (self.labels[batch.rows], self.labels[self.among], batch.rows[:, None] == self.among)
         )
-        supervised = supervised_loss(self.model.head.layers[-1](states), labels, states.new_tensor(self.weights))
+        supervised = supervised_loss(self.model.head.logits(states), labels, states.new_tensor(self.weights))
         contrast = contrastive_loss(F.normalize(states, dim=-1), labels, self.bank, bank_labels, is_itself)
         return {"loss": supervised + contrast, "supervised_loss": supervised}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from memeray.config.settings import Optimisation
@@ -24,6 +24,9 @@ from memeray.store.location import Location
 from memeray.training import workers
 from memeray.training.checkpoint import Position, State
 from memeray.training.objectives import Batch, Objective
+
+# Reading a loss waits for the GPU, which is then idle until the next batch is ready.
+_STEPS_BETWEEN_READINGS = {"cpu": 1, "cuda": 16}
 
 
 @dataclass(frozen=True)
@@ -127,13 +130,14 @@ class Loop:
         plan = [self._micro_batches(batch) for batch in batches]
         started = time.monotonic()
         examples = iter(self.rows.feed([part for parts in plan for part in parts]))
-        for batch, parts in zip(batches, plan, strict=True):
-            sums = self._accumulate(batch, parts, examples, seeds, epoch)
-            self._update(sums["loss"])
-            position.epoch_sums = {name: position.epoch_sums.get(name, 0.0) + sums[name] for name in sums}
-            position.rows_seen += len(batch)
+        steps = list(zip(batches, plan, strict=True))
+        for stretch in in_batches(steps, _STEPS_BETWEEN_READINGS[self.site.compute.device.type]):
+            sums, norms = [], []
+            for step, (batch, parts) in enumerate(stretch, position.step):
+                sums.append(self._accumulate(batch, parts, examples, seeds, epoch))
+                norms.append(self._update(step))
+            self._read([len(batch) for batch, _ in stretch], sums, norms)
             position.seconds += time.monotonic() - started
-            self.site.report(Update(position.step, self.steps, {"batch_loss": sums["loss"] / len(batch)}))
             if time.monotonic() - self.last_saved >= self.site.checkpoint_seconds:
                 self._save()
             started = time.monotonic()
@@ -145,8 +149,8 @@ class Loop:
 
     def _accumulate(
         self, batch: np.ndarray, parts: list[np.ndarray], fed: Iterator[list[Example]], seeds: np.ndarray, epoch: int
-    ) -> dict[str, float]:
-        """Leave the gradient of the global batch's mean loss on the parameters, and return each term's sum."""
+    ) -> dict[str, Tensor]:
+        """Leave the gradient of the global batch's mean loss on the parameters, and return this worker's sums."""
         counts = float(len(workers.own_share(batch)) > 0)
         sums = torch.zeros((), device=self.site.compute.device)
         for part in parts:
@@ -157,18 +161,30 @@ class Loop:
                 # DDP averages over workers, where the loss needs their sum.
                 (terms["loss"].sum() * (counts * workers.world_size() / len(batch))).backward()
             sums = sums + counts * torch.stack([term.detach().sum() for term in terms.values()])
-        return dict(zip(terms, workers.sum_over_workers(sums).tolist(), strict=True))
+        return dict(zip(terms, sums, strict=True))
 
-    def _update(self, loss: float) -> None:
+    def _update(self, step: int) -> Tensor:
+        """Returns the gradient's norm."""
         state = self.state
         norm = nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm)
-        if not (math.isfinite(loss) and norm.isfinite()):
-            raise Divergence(f"Training diverged at step {state.position.step + 1}. Lower the learning_rate.")
         for group in state.optimiser.param_groups:
-            group["lr"] = learning_rate(state.position.step, self.steps, self.settings)
+            group["lr"] = learning_rate(step, self.steps, self.settings)
         state.optimiser.step()
         state.optimiser.zero_grad()
-        state.position.step += 1
+        return norm
+
+    def _read(self, sizes: list[int], sums: list[dict[str, Tensor]], norms: list[Tensor]) -> None:
+        """Check the steps just taken, count them and report them."""
+        position = self.state.position
+        table = torch.stack([torch.stack([norm, *own.values()]) for norm, own in zip(norms, sums, strict=True)])
+        for size, (norm, *totals) in zip(sizes, workers.sum_over_workers(table).tolist(), strict=True):
+            terms = dict(zip(sums[0], totals, strict=True))
+            position.step += 1
+            if not math.isfinite(terms["loss"] + norm):
+                raise Divergence(f"Training diverged at step {position.step}. Lower the learning_rate.")
+            position.epoch_sums = {name: position.epoch_sums.get(name, 0.0) + terms[name] for name in terms}
+            position.rows_seen += size
+            self.site.report(Update(position.step, self.steps, {"batch_loss": terms["loss"] / size}))
 
     def _save(self) -> None:
         if self.site.checkpoint and workers.rank() == 0:

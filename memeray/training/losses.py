@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from memeray.data.roles import NO_LABEL
+from memeray.models.arrays import from_array
 
 
 def class_weights(labels: np.ndarray, classes: int) -> np.ndarray:
@@ -45,7 +46,7 @@ def masked_word_loss(logits: Tensor, words: Sequence[np.ndarray]) -> Tensor:
     """
     counts = np.array([len(own) for own in words])
     targets, owners, sizes = (
-        torch.from_numpy(array).to(logits.device)
+        from_array(array, logits.device)
         for array in (np.concatenate(words).astype(np.int64), np.repeat(np.arange(len(words)), counts), counts)
     )
     losses = F.cross_entropy(logits.float(), targets, reduction="none")

@@ -12,6 +12,7 @@ from memeray.config.settings import Distill
 from memeray.data.preprocessing import Example
 from memeray.data.randomness import uniform
 from memeray.data.roles import NO_LABEL
+from memeray.models.arrays import from_array
 from memeray.models.gate import gate
 from memeray.training.losses import distillation_loss, masked_word_loss, ramp, supervised_loss
 
@@ -52,19 +53,23 @@ class Classification(Objective):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.model(batch.examples, batch.seeds)
-        labels = torch.tensor(self.labels[batch.rows], device=logits.device)
-        supervised = supervised_loss(logits, labels, logits.new_tensor(self.weights))
+        labels = from_array(self.labels[batch.rows], logits.device)
+        supervised = supervised_loss(logits, labels, _like(logits, self.weights))
         ramped = ramp(batch.epoch, self.distill.ramp_epochs) if self.distill else 0
         # Until the ramp starts, even the logged terms are the same whatever the teacher, so a sweep can share them.
         if self.teacher_logits is None or self.distill is None or not (ramped or self.has_pool):
             return {"loss": supervised}
         teacher, distill = self.teacher_logits[batch.rows], self.distill
-        passed = logits.new_tensor(gate(teacher, distill.temperature, distill.tau))
-        distilled = distillation_loss(logits, logits.new_tensor(teacher), passed, distill.temperature)
+        passed = _like(logits, gate(teacher, distill.temperature, distill.tau))
+        distilled = distillation_loss(logits, _like(logits, teacher), passed, distill.temperature)
         # The ramp lets a row's label lead, and a row of the pool has none.
         loss = supervised + distill.weight * torch.where(labels == NO_LABEL, 1.0, ramped) * distilled
         terms = {"loss": loss, "supervised_loss": supervised, "distillation_loss": distilled, "gate_coverage": passed}
         return terms | ({"labelled": (labels != NO_LABEL).to(loss.dtype)} if self.has_pool else {})
+
+
+def _like(logits: Tensor, array: np.ndarray) -> Tensor:
+    return from_array(array, logits.device).to(logits.dtype)
 
 
 class MaskedWords(Objective):

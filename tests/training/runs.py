@@ -27,26 +27,26 @@ def feed_for(folder):
     return memory_feed(list(map(ViltPreprocessor(folder, 32), mixed_memes(len(ROWS)))))
 
 
-def student_run(folder, **site):
+def student_run(folder, compute=FLOAT32, **site):
     torch.manual_seed(0)
-    model = Student(Vilt(folder), HeadShape("mlp", 2, dropout=0.3), "bitfit")
-    task, worksite = Task(ROWS, feed_for(folder), 2), Worksite(FLOAT32, **site)
+    model = compute.place(Student(Vilt(folder), HeadShape("mlp", 2, dropout=0.3), "bitfit"))
+    task, worksite = Task(ROWS, feed_for(folder), 2), Worksite(compute, **site)
     teacher = 3 * np.random.default_rng(0).normal(size=(len(ROWS), 2))
     own = settings.Student(epochs=3, batch_size=8, learning_rate=3e-3)
     position = fit_classifier(model, task, own, 0, worksite, teacher_logits=teacher, distill=settings.Distill())
     return model, position, {"scores": torch.from_numpy(score(model, task, task.numbers("val"), worksite))}
 
 
-def dapt_run(folder, **site):
-    model, rows = MaskedVilt(folder), Rows(np.arange(25), row_hashes(ROWS), feed_for(folder))
+def dapt_run(folder, compute=FLOAT32, **site):
+    model, rows = compute.place(MaskedVilt(folder)), Rows(np.arange(25), row_hashes(ROWS), feed_for(folder))
     own = settings.Dapt(epochs=3, batch_size=8, learning_rate=1e-3)
-    return model, Loop(MaskedWords(model, 0.15, 4), rows, own, 0, Worksite(FLOAT32, **site)).run(), {}
+    return model, Loop(MaskedWords(model, 0.15, 4), rows, own, 0, Worksite(compute, **site)).run(), {}
 
 
 def outcome(run, folder, **site):
     model, position, extras = run(folder, **site)
     # A key's bias shifts all of a query's scores alike. Its gradient is rounding noise, which Adam magnifies.
-    parameters = {name: value.detach() for name, value in trainable(model).items() if "key.bias" not in name}
+    parameters = {name: value.detach().cpu() for name, value in trainable(model).items() if "key.bias" not in name}
     return (
         parameters
         | extras
@@ -54,10 +54,12 @@ def outcome(run, folder, **site):
     )
 
 
-def as_worker(rank, folder, out):
+def as_worker(rank, folder, out, compute=FLOAT32):
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{out}/group", rank=rank, world_size=2)
-    assert workers.agree(7, FLOAT32.device) and not workers.agree(rank, FLOAT32.device)
+    assert workers.agree(7, compute.device) and not workers.agree(rank, compute.device)
     for run in (student_run, dapt_run):
-        safetensors.torch.save_file(outcome(run, folder, micro_batch=3), out / f"{run.__name__}_{rank}")
+        safetensors.torch.save_file(
+            outcome(run, folder, compute=compute, micro_batch=3), out / f"{run.__name__}_{rank}"
+        )
     torch.distributed.destroy_process_group()

@@ -12,6 +12,7 @@ from memeray.errors import UserError
 from memeray.models.bitfit import trainable
 from memeray.models.vilt import Vilt
 from memeray.store.location import Location
+from memeray.training import loop
 from memeray.training.loop import Loop, Rows, Validation, Worksite, learning_rate
 from memeray.training.objectives import Objective
 from tests.helpers import memory_feed
@@ -51,6 +52,15 @@ def test_resumed_run_matches_uninterrupted_run(run, last_step, vilt_folder, tmp_
     resumed = outcome(run, vilt_folder, report=lambda update: update.milestone or steps.append(update.done), **site)
     assert steps == list(range(last_step, 13))
     torch.testing.assert_close(resumed, outcome(run, vilt_folder), rtol=0, atol=0)
+
+
+@both_runs
+def test_reading_losses_as_seldom_as_on_a_gpu_changes_nothing(run, vilt_folder, monkeypatch):
+    often, seldom = [], []
+    expected = outcome(run, vilt_folder, report=often.append)
+    monkeypatch.setitem(loop._STEPS_BETWEEN_READINGS, "cpu", 3)
+    torch.testing.assert_close(outcome(run, vilt_folder, report=seldom.append), expected, rtol=0, atol=0)
+    assert seldom == often
 
 
 def test_a_checkpoint_that_is_cut_short_counts_as_absent(vilt_folder, tmp_path):
