@@ -38,7 +38,7 @@ class Packing:
 def attend(qkv: Tensor, packing: Packing) -> Tensor:
     """[tokens, 3, heads, head width] to [tokens, heads, head width]."""
     with torch.autocast(qkv.device.type, enabled=False):
-        if len(packing.runs) > 1 and can_flash(qkv.device, qkv.dtype, qkv.shape[-1]):
+        if packing.mask is None and can_flash(qkv.device, qkv.dtype, qkv.shape[-1]):
             return attend_unpadded(qkv, packing)
         # A GPU wants few large kernels. On a CPU, SDPA's bf16 kernel is several times slower than two products.
         return attend_padded(qkv, packing) if qkv.is_cuda else _AttendByLength.apply(qkv, packing)

@@ -1,7 +1,10 @@
 """A stack of blocks as CUDA graphs. A batch's kernels are so brief that a GPU would wait for Python to launch each."""
 
+import gc
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +15,7 @@ from memeray.models.attention import Packing
 # A graph has fixed sizes, so a batch's are rounded up. Past the most tokens, launches no longer matter.
 _TOKENS_IN_STEPS_OF, _MOST_TOKENS = 128, 8192
 _SEQUENCES_IN_STEPS_OF = 16
+_recording = threading.Lock()
 
 Block = Callable[[nn.Module, Tensor, Packing], Tensor]
 
@@ -41,24 +45,31 @@ class Replay:
             # The backward pass both takes and leaves its gradient in `outputs`.
             self.inputs, self.outputs = torch.empty(_MOST_TOKENS, width), torch.empty(_MOST_TOKENS, width)
             self.offsets, self.gradients = torch.empty(_MOST_TOKENS, dtype=torch.int32), torch.empty(sum(self.sizes))
-        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self.recordings: dict[bool, dict[_Size, list[torch.cuda.CUDAGraph]]] = {False: {}, True: {}}
+        self.stream = torch.cuda.Stream()
         self.awaiting: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._start_again(0)
+
+    def _start_again(self, most_tokens: int) -> None:
+        """A larger batch could not use the smaller ones' memory, which a pool never gives back."""
+        self.most_tokens, self.pool = most_tokens, torch.cuda.graph_pool_handle()
+        self.recordings: dict[bool, dict[_Size, list[torch.cuda.CUDAGraph]]] = {False: {}, True: {}}
 
     def __call__(self, hidden: Tensor, packing: Packing) -> Tensor:
         if len(hidden) > _MOST_TOKENS or self.awaiting:
             return self.blocks(hidden, packing)
-        # One more sequence takes the spare tokens, and at least one is empty.
-        lengths = [*packing.lengths, -len(hidden) % _TOKENS_IN_STEPS_OF, 0]
+        # One more sequence takes the spare tokens.
+        lengths = [*packing.lengths, -len(hidden) % _TOKENS_IN_STEPS_OF]
         filled = Packing(lengths + [0] * (-len(lengths) % _SEQUENCES_IN_STEPS_OF), packing.device)
         filled.longest += -filled.longest % _TOKENS_IN_STEPS_OF
         size = _Size(sum(lengths), len(filled.offsets), filled.longest)
         filled.offsets = self.offsets[: size.offsets].copy_(filled.offsets)
         _fill(self.inputs[: size.tokens], hidden.detach())
         trains = torch.is_grad_enabled() and bool(self.tuned)
-        recorded = self.recordings[trains]
-        if size not in recorded:
-            recorded[size] = self._record(filled, trains)
+        if size.tokens > self.most_tokens:
+            self._start_again(size.tokens)
+        if size not in (recorded := self.recordings[trains]):
+            with _undisturbed():
+                recorded[size] = self._record(filled, trains)
         if trains:
             return _Trained.apply(self, size, hidden, *self.tuned.values())
         recorded[size][0].replay()
@@ -94,6 +105,19 @@ class Replay:
             with torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
                 run()
         return graphs
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A recording is spoilt by another thread's, or by an old graph being collected."""
+    with _recording:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 class _Size(NamedTuple):

@@ -41,6 +41,11 @@ def loss_of(student, compute, examples):
         return student(examples)[:, 0].sum()
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vilt")
@@ -60,8 +65,7 @@ def test_full_size_vilt_equals_transformers(full_size, precision, tolerance):
     tokens = tokenizer(texts, truncation=True, max_length=40, padding=True, return_tensors="pt")
     pixels = ViltImageProcessorPil(size={"shortest_edge": 256})(pictures, return_tensors="pt")
     ours, stock = placed(compute, Vilt(full_size)).backbone, ViltModel.from_pretrained(full_size).cuda()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = stock(**tokens.to("cuda"), **pixels.to("cuda")).pooler_output
+    expected = stock(**tokens.to("cuda"), **pixels.to("cuda")).pooler_output
     with compute.autocast():
         features = ours(list(map(ViltPreprocessor(full_size, 256), memes)))
     direction = torch.randn_like(expected)
@@ -70,7 +74,7 @@ def test_full_size_vilt_equals_transformers(full_size, precision, tolerance):
     expected_gradient = torch.cat([stock.get_parameter(name).grad for name in trainable(ours.vilt)])
     errors = error(features, expected), error(gradient(ours), expected_gradient)
     print(precision, "relative errors of the features and the gradient:", errors)
-    assert features.is_cuda and max(errors) < tolerance
+    assert features.is_cuda and np.max(errors) < tolerance
 
 
 @both_precisions
@@ -87,7 +91,7 @@ def test_other_students_equal_the_cpus(family, top_blocks, precision, tolerance,
             features = student.backbone(cached)
         loss_of(student, compute, cached).backward()
         outcomes.append((features, gradient(student)))
-    assert max(map(error, *outcomes)) < tolerance
+    assert np.max(list(map(error, *outcomes))) < tolerance
 
 
 @pytest.mark.parametrize("tuning", ["bitfit", "full"])
