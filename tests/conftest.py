@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and would pass that on to the commands that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     home = Path(tempfile.mkdtemp(prefix="memeray-home-"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     # Without this file Ray asks the cloud metadata addresses where it runs, even with usage statistics off.
